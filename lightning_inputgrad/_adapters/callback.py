@@ -1,0 +1,61 @@
+"""``InputGradCallback``."""
+
+from collections.abc import Sequence
+
+from pytorch_lightning import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_inputgrad._adapters.options import STAGES, HasOptions, Inputs, Options
+from lightning_inputgrad._adapters.packages import AnyCallback
+from lightning_inputgrad._adapters.scope import EvaluationScope
+from lightning_inputgrad._core.mode import refuse_sharded
+
+
+class InputGradCallback(HasOptions, AnyCallback):
+    """Freezes the parameters and keeps grad mode on in validation, test and prediction.
+
+    Args:
+        inputs: Batch entries to hand over as fresh leaves that require grad, after cast and device transfer: ``True``
+            for every floating-point tensor, or a key, index or attribute name, or a list of them.
+        keep_trainable: Glob patterns of parameter names to leave unfrozen. Their pending ``.grad`` is put back.
+        stages: Where to act. ``"validate"`` includes the sanity check and validation inside ``fit``.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[InputGradCallback(inputs="positions")])
+    """
+
+    def __init__(
+        self, inputs: Inputs = None, keep_trainable: str | Sequence[str] = (), stages: str | Sequence[str] = STAGES
+    ) -> None:
+        super().__init__()
+        self._inputgrad_options = Options.parse(inputs, keep_trainable, stages)
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if scope := self._scope(trainer):
+            refuse_sharded(type(trainer.strategy))
+            scope.attach()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in `setup`: the module may build its layers after that.
+        if scope := self._scope(trainer):
+            scope.check()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._detach(trainer)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._detach(trainer)
+
+    def _acts_for_all(self, trainer: Trainer) -> bool:
+        return HasOptions.on(trainer)[0] is self
+
+    def _scope(self, trainer: Trainer) -> EvaluationScope | None:
+        return EvaluationScope.of(trainer) if self._acts_for_all(trainer) else None
+
+    def _detach(self, trainer: Trainer) -> None:
+        if self._acts_for_all(trainer):
+            EvaluationScope.detach(trainer)

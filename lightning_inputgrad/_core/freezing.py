@@ -1,0 +1,91 @@
+"""Freezing parameters so that nothing done in evaluation reaches training."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_inputgrad._core import upstream
+
+
+def parse_patterns(keep_trainable: str | Iterable[str]) -> tuple[str, ...]:
+    is_collection = isinstance(keep_trainable, Iterable) and not isinstance(keep_trainable, (str, Tensor))
+    patterns = tuple(keep_trainable) if is_collection else (keep_trainable,)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                "Expected `keep_trainable` to hold glob patterns of parameter names, such as ['head.*'], "
+                f"but got {type(pattern).__name__}."
+            )
+    return tuple(map(str, patterns))
+
+
+def kept_parameters(
+    module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None
+) -> set[nn.Parameter]:
+    """The parameters that ``patterns`` name. Raises if they cannot stay trainable."""
+    if not patterns:
+        return set()
+    if wrapper is not None and wrapper.static_graph:
+        raise ValueError(
+            "`keep_trainable` cannot be combined with `static_graph=True`: DDP would count a backward pass in "
+            "evaluation as training, and the ranks' weights would drift apart. Remove one of the two options."
+        )
+    named = dict(module.named_parameters(remove_duplicate=False))
+    # A pattern must keep matching when its submodule is compiled.
+    named |= {name.replace(f"{upstream.COMPILED_CHILD}.", ""): parameter for name, parameter in named.items()}
+    kept: set[nn.Parameter] = set()
+    for pattern in patterns:
+        matches = [parameter for name, parameter in named.items() if fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(
+                f"The `keep_trainable` pattern {pattern!r} matches no parameter. Patterns match whole names, so "
+                f"write 'head.*' for a submodule. The first names are: {list(named)[:20]}."
+            )
+        kept.update(matches)
+    return kept
+
+
+@contextmanager
+def frozen(module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> Iterator[None]:
+    """Freeze all parameters but those in ``patterns``; put every flag and pending gradient back afterwards."""
+    kept = kept_parameters(module, patterns, wrapper)
+    before = [(parameter, parameter.requires_grad, parameter.grad) for parameter in module.parameters()]
+    try:
+        with ExitStack() as hooks:
+            for parameter, trainable, _ in before:
+                # Frozen parameters give up their gradient too: attack and saliency code calls `zero_grad()`.
+                parameter.grad = None
+                if parameter not in kept:
+                    parameter.requires_grad = False  # lazy parameters refuse the method `requires_grad_`
+                elif trainable and wrapper is not None:
+                    hooks.enter_context(_hidden_from_reducer(parameter))
+            yield
+    finally:
+        for parameter, trainable, gradient in before:
+            parameter.requires_grad = trainable
+            parameter.grad = gradient
+
+
+@contextmanager
+def _hidden_from_reducer(parameter: nn.Parameter) -> Iterator[None]:
+    """Take ``.grad`` away for the moment in which DDP's hook looks at it.
+
+    Otherwise DDP notes the parameter as used, and fails in the next training step that leaves it without a gradient.
+    """
+    held: list[Tensor | None] = []
+
+    def hide(_: Tensor) -> None:
+        held.append(parameter.grad)
+        parameter.grad = None
+
+    def show(*_: object) -> None:
+        if held:
+            parameter.grad = held.pop()
+
+    accumulator = get_gradient_edge(parameter).node
+    with parameter.register_post_accumulate_grad_hook(hide), accumulator.register_hook(show):
+        yield

@@ -1,0 +1,99 @@
+"""``input_grad_mode``: evaluation with input derivatives in plain PyTorch and Fabric."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_inputgrad._core import upstream
+from lightning_inputgrad._core.freezing import frozen, parse_patterns
+from lightning_inputgrad._core.kernels import differentiable_kernels
+
+# By name, because these classes belong to optional packages or to some versions only.
+_SHARDED = {
+    "DeepSpeedEngine",
+    "DeepSpeedStrategy",
+    "FSDPModule",
+    "FSDPStrategy",
+    "FullyShardedDataParallel",
+    "ModelParallelStrategy",
+    "XLAFSDPStrategy",
+}
+
+
+@contextmanager
+def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) -> Iterator[nn.Module]:
+    """Put a model in eval mode with frozen parameters and grad mode on, and undo all of it afterwards.
+
+    No collective runs, so one rank can evaluate alone.
+
+    Args:
+        model: A module, a ``DistributedDataParallel`` wrapper, or the result of ``fabric.setup``.
+        keep_trainable: Glob patterns of parameter names to leave unfrozen.
+
+    Yields:
+        The module to call. It bypasses DDP and keeps Fabric's precision.
+
+    Example:
+        >>> net, x = torch.nn.Linear(2, 1), torch.ones(1, 2, requires_grad=True)
+        >>> with torch.no_grad(), input_grad_mode(net) as model:
+        ...     model(x).sum().backward()
+        >>> torch.equal(x.grad, net.weight), net.weight.grad
+        (True, None)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a `torch.nn.Module`, but got {type(model).__name__}. Pass the model itself.")
+    for kind in {type(child) for child in model.modules()}:
+        refuse_sharded(kind)
+    with ExitStack() as stack:
+        stack.callback(remember_modes(model))
+        slots = upstream.child_slots(model)
+        module, wrapper = _without_ddp(slots.get(upstream.FABRIC_CHILD, model))
+        stack.enter_context(input_gradients(module, parse_patterns(keep_trainable), wrapper))
+        model.eval()
+        if upstream.FABRIC_CHILD in slots:
+            stack.callback(slots.update, dict(slots))
+            slots[upstream.FABRIC_CHILD], module = module, model
+        with torch.inference_mode(False), torch.enable_grad():
+            yield module
+
+
+@contextmanager
+def input_gradients(
+    module: nn.Module, patterns: tuple[str, ...], wrapper: DistributedDataParallel | None
+) -> Iterator[None]:
+    """What the context manager, the callback and the strategy all do to a module."""
+    with frozen(module, patterns, wrapper), differentiable_kernels(module):
+        yield
+
+
+def remember_modes(module: nn.Module) -> Callable[[], None]:
+    """Return a function that puts each submodule back in the train or eval mode that it has now."""
+    modes = [(child, child.training) for child in module.modules()]
+
+    def restore() -> None:
+        # `train` first: some modules do work in it, such as unmerging adapters.
+        module.train(modes[0][1])
+        for child, training in modes:
+            if child.training != training:
+                child.train(training)
+
+    return restore
+
+
+def refuse_sharded(kind: type) -> None:
+    for base in kind.__mro__:
+        if base.__name__ in _SHARDED:
+            raise ValueError(
+                f"lightning_inputgrad does not support {base.__name__}: sharded parameters need every rank in each "
+                "forward pass and cannot be frozen one by one. Use DDP (`strategy='ddp_inputgrad'`) or one device."
+            )
+
+
+def _without_ddp(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
+    uncompiled = upstream.child_slots(model).get(upstream.COMPILED_CHILD, model)
+    if isinstance(uncompiled, DistributedDataParallel):
+        return uncompiled.module, uncompiled
+    return model, None

@@ -1,0 +1,46 @@
+"""Temporary changes to single objects, where upstream offers no hook. Classes are never changed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Override:
+    """Stands in for a method of one object and calls ``wrapper(original, *args, **kwargs)``."""
+
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self._owner, self._name, self._wrapper = owner, name, wrapper
+        self._original = getattr(owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copies and pickles of the owner get the plain method, so they load without this package.
+        return getattr, (self._owner, self._name)
+
+
+@contextmanager
+def override(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Route ``owner.name(...)`` through ``wrapper`` inside the block."""
+    attributes = vars(owner)
+    previous = attributes.get(name)
+    attributes[name] = Override(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        if previous is None:
+            del attributes[name]
+        else:
+            attributes[name] = previous
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set ``owner.name`` to ``value`` inside the block."""
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, previous)

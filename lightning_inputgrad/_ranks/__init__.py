@@ -1,0 +1,1 @@
+"""Rank coordination on ``torch.distributed``: meeting, sharding and merging. Knows nothing of the Trainer."""
