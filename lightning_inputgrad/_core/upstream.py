@@ -9,9 +9,11 @@ from collections import UserList
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric
+from typing_extensions import Self
 
 # --- torch ---
 
@@ -35,6 +37,25 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
 def replace_samplers(loader: Any, **samplers: object) -> None:
     """Change the samplers of a copied ``DataLoader``, which forbids assignment and may share its workers."""
     vars(loader).update(samplers, _iterator=None)
+
+
+def saved(node: Any, *names: str) -> list[Any]:
+    """What an autograd node kept for its backward pass."""
+    return [getattr(node, f"_saved_{name}") for name in names]
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place changes of a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class DispatchOnlyTensor(Tensor):
+    """Base for a tensor that has a shape but no data, and sees each ATen operation on it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: tuple[int, ...], like: Tensor) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # type: ignore[return-value]
 
 
 # --- Fabric ---

@@ -1,0 +1,103 @@
+"""Error measures for PDE solutions, as torchmetrics."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+__all__ = ["RelativeL2Error", "ResidualNorm"]
+
+
+class _Error(Metric):
+    is_differentiable = False
+    higher_is_better = False
+    full_state_update = False
+    plot_lower_bound = 0.0
+
+    def _add_total(self, name: str, reduction: str = "sum") -> None:
+        self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx=reduction)
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        # Follow the model to a device but not to a dtype: `model.to(torch.bfloat16)` would round the totals.
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), *args, **kwargs)
+
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
+        """Plot one value or a history of them (default: the current value). Returns the figure and the axes."""
+        return self._plot(val, ax)
+
+
+def _magnitudes(values: Tensor) -> Tensor:
+    return _widened(values).abs()
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.detach().to(torch.promote_types(values.dtype, torch.float64))
+
+
+class RelativeL2Error(_Error):
+    """The norm of the error over the norm of the target, over all samples seen. NaN if there are none.
+
+    Example:
+        >>> metric = RelativeL2Error()
+        >>> metric.update(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0]))
+        >>> metric.compute().item()
+        0.2
+    """
+
+    squared_error: Tensor
+    squared_target: Tensor
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._add_total("squared_error")
+        self._add_total("squared_target")
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        if preds.shape != target.shape:
+            raise ValueError(
+                f"Expected `preds` and `target` of the same shape, but got {tuple(preds.shape)} and "
+                f"{tuple(target.shape)}. Reshape one of them: broadcasting would compare every pair."
+            )
+        self.squared_error = self.squared_error + _magnitudes(_widened(preds) - _widened(target)).square().sum()
+        self.squared_target = self.squared_target + _magnitudes(target).square().sum()
+
+    def compute(self) -> Tensor:
+        return self.squared_error.sqrt() / self.squared_target.sqrt()
+
+
+class ResidualNorm(_Error):
+    """The p-mean of the absolute values seen, ``mean(|r| ** p) ** (1 / p)``. NaN if there are none.
+
+    Args:
+        p: A positive number; ``float("inf")`` gives the maximum.
+
+    Example:
+        >>> ResidualNorm(p=1)(torch.tensor([-1.0, 3.0])).item()
+        2.0
+    """
+
+    count: Tensor
+
+    def __init__(self, p: float = 2, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if isinstance(p, bool) or not isinstance(p, (int, float)) or not p > 0:
+            raise ValueError(f"Expected `p` to be a positive number or float('inf'), but got {p!r}.")
+        self.p = p
+        # Named after p: a `MetricCollection` makes metrics share states that have the same names and first values.
+        self._total = f"total_{p}".replace(".", "_")
+        self._add_total(self._total, "max" if math.isinf(p) else "sum")
+        self._add_total("count")
+
+    def update(self, residual: Tensor) -> None:
+        if residual.numel():
+            total, magnitudes = getattr(self, self._total), _magnitudes(residual)
+            total = total.maximum(magnitudes.max()) if math.isinf(self.p) else total + magnitudes.pow(self.p).sum()
+            setattr(self, self._total, total)
+            self.count = self.count + residual.numel()
+
+    def compute(self) -> Tensor:
+        total = getattr(self, self._total)
+        return total.where(self.count > 0, math.nan) if math.isinf(self.p) else (total / self.count) ** (1 / self.p)

@@ -1,0 +1,119 @@
+"""Written-out forms of fused kernels whose higher derivatives are missing or wrong in torch.
+
+Fused attention has no second derivative. The fused normalisations treat their saved statistics as constants from the
+third derivative on, and so in the parameter gradient of a Laplacian.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from lightning_inputgrad._core import upstream
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    with torch.no_grad():  # torch's own checks of the arguments, and its choice of dtype under autocast
+        dtype = F.layer_norm(input[:0] if input.ndim > len(normalized_shape) else input, normalized_shape, weight).dtype
+    return _affine(_standardized(input, len(normalized_shape), eps), weight, bias).to(dtype)
+
+
+def _instance_norm(
+    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, **_: Any
+) -> Tensor:
+    weight, bias = (None if p is None else p.view(-1, *[1] * (input.ndim - 2)) for p in (weight, bias))
+    return _affine(_standardized(input, input.ndim - 2, eps), weight, bias).to(input.dtype)
+
+
+def _standardized(tensor: Tensor, trailing_dims: int, eps: float) -> Tensor:
+    dims = tuple(range(-trailing_dims, 0))
+    tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    centred = tensor - tensor.mean(dims, keepdim=True)
+    return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+
+
+def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = tensor if weight is None else tensor * weight
+    return scaled if bias is None else scaled + bias
+
+
+class _RowwiseNormalisation(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.layer_norm or func is torch.layer_norm:
+            return _layer_norm(*args, **kwargs)
+        if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
+            return _instance_norm(*args, **kwargs)
+        if (func is F.batch_norm and kwargs["training"]) or func is torch.batch_norm_stats:
+            raise ValueError(
+                "`fn` uses batch norm in training mode, which mixes rows, so a row has no derivative of its own. "
+                "Put the layer in eval mode with running statistics, or use layer norm."
+            )
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def safe_kernels() -> Iterator[None]:
+    """Make what runs inside the block differentiable to any order, row by row."""
+    with sdpa_kernel(SDPBackend.MATH), _RowwiseNormalisation():
+        yield
+
+
+# For a graph that was recorded already, the fused node's result is replaced while backward runs.
+
+
+def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
+    input, shape, weight, bias, eps = upstream.saved(node, "input", "normalized_shape", "weight", "bias", "eps")
+    inputs = _aliases(input, weight, bias)
+    return _layer_norm(inputs[0], shape, inputs[1], inputs[2], eps), inputs
+
+
+def _redo_attention(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = query, key, value = _aliases(*upstream.saved(node, "query", "key", "value"))
+    mask, is_causal, scale = upstream.saved(node, "attn_mask", "is_causal", "scale")
+    key, value = (shared.repeat_interleave(query.shape[1] // shared.shape[1], 1) for shared in (key, value))
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale), inputs
+
+
+def _aliases(*tensors: Any) -> list[Any]:
+    # One tensor may be query, key and value at once, and each role needs its own gradient.
+    return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+
+
+_REDO = {
+    "NativeLayerNormBackward0": _redo_layer_norm,
+    "ScaledDotProductFlashAttentionForCpuBackward0": _redo_attention,
+}
+
+
+def _replace_gradients(redo: Callable[[], tuple[Tensor, list[Tensor]]], fused: tuple, incoming: tuple) -> tuple | None:
+    needed = [index for index, gradient in enumerate(fused) if gradient is not None]
+    if not needed or incoming[0] is None:
+        return None
+    output, inputs = redo()
+    gradients = torch.autograd.grad(output, [inputs[index] for index in needed], incoming[0], create_graph=True)
+    return tuple(map(dict(zip(needed, gradients, strict=True)).get, range(len(fused))))
+
+
+@contextmanager
+def safe_backward(nodes: Iterable[Any]) -> Iterator[None]:
+    """Make a backward pass through ``nodes`` inside the block differentiable to any order."""
+    with ExitStack() as hooks:
+        for node in nodes:
+            if redo := _REDO.get(type(node).__name__):
+                hooks.enter_context(node.register_hook(partial(_replace_gradients, partial(redo, node))))
+        yield
