@@ -5,6 +5,7 @@ Each overwrites its argument with the function's value and returns the slopes th
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +13,26 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._jet import Slopes
 
-# A tensor without dimensions combines with any floating dtype on any device.
-_ONE = torch.ones((), device="cpu")
 _NORMAL_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
+
+
+def _scalar(like: Tensor, value: float) -> Tensor:
+    return _cached_scalar(value, like.dtype, like.device)
+
+
+@cache
+def _cached_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device=device)
 
 
 def _tanh(v: Tensor) -> Slopes:
     v.tanh_()
-    return Slopes(torch.addcmul(v.new_ones(()), v, v, value=-1), v, -2, relative=True)
+    return Slopes(torch.addcmul(_scalar(v, 1), v, v, value=-1), v, -2, relative=True)
 
 
 def _sigmoid(v: Tensor) -> Slopes:
     v.sigmoid_()
-    return Slopes(torch.addcmul(v, v, v, value=-1), torch.sub(_ONE, v, alpha=2), relative=True)
+    return Slopes(torch.addcmul(v, v, v, value=-1), torch.sub(_scalar(v, 1), v, alpha=2), relative=True)
 
 
 def _sin(v: Tensor) -> Slopes:
@@ -61,7 +69,7 @@ def _erf(v: Tensor) -> Slopes:
 
 def _silu(v: Tensor) -> Slopes:
     gate = v.sigmoid()
-    rest = _ONE - gate
+    rest = _scalar(v, 1) - gate
     first = torch.addcmul(gate, v.mul_(gate), rest)
     # f'' = (1 - s) (f' + s) - s f (1 - s)
     return Slopes(first, torch.add(first, gate).addcmul_(gate, v, value=-1).mul_(rest))
@@ -70,9 +78,9 @@ def _silu(v: Tensor) -> Slopes:
 def _gelu(v: Tensor, approximate: str = "none") -> Slopes:
     if approximate == "tanh":
         return _gelu_tanh(v)
-    exponent = torch.addcmul(v.new_zeros(()), v, v, value=-0.5)
+    exponent = torch.addcmul(_scalar(v, 0), v, v, value=-0.5)
     bell = exponent.exp()
-    gate = torch.mul(v, math.sqrt(0.5)).erf_().lerp_(v.new_ones(()), 0.5)
+    gate = torch.mul(v, math.sqrt(0.5)).erf_().lerp_(_scalar(v, 1), 0.5)
     first = torch.addcmul(gate, v, bell, value=_NORMAL_DENSITY_AT_ZERO)
     v.mul_(gate)
     return Slopes(first, bell.addcmul_(bell, exponent), 2 * _NORMAL_DENSITY_AT_ZERO)
@@ -91,9 +99,9 @@ def _gelu_tanh(v: Tensor) -> Slopes:
 
 def _softplus(v: Tensor, beta: float = 1, threshold: float = 20) -> Slopes:
     # Torch's own slope, which is exactly 1 above the threshold.
-    first = torch.ops.aten.softplus_backward(v.new_ones(()).expand_as(v), v, beta, threshold)
+    first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
     v.copy_(F.softplus(v, beta, threshold))
-    return Slopes(first, _ONE - first, beta, relative=True)
+    return Slopes(first, _scalar(v, 1) - first, beta, relative=True)
 
 
 def _leaky_relu(v: Tensor, negative_slope: float = 0.01) -> Slopes:

@@ -19,15 +19,10 @@ def nodes_behind(tensor: Tensor) -> Iterator[Any]:
 
 
 class _Tie(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(derivative: Tensor, value: Tensor, x: Tensor) -> Tensor:
-        return derivative.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def forward(ctx: Any, derivative: Tensor, value: Tensor, x: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
+        return derivative.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:

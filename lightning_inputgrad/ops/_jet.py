@@ -19,7 +19,6 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     total_rows: int
-    directions: int
     # The Laplacian sums over this many of the first directions. With 0, none is carried.
     summed: int
 

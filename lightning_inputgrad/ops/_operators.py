@@ -1,8 +1,9 @@
 """The operators on functions of rows, and the choice between forward propagation and autograd."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,9 @@ from lightning_inputgrad.ops._reverse import ReversePass
 from lightning_inputgrad.ops._tape import Tape
 
 _log = logging.getLogger("lightning_inputgrad.ops")
+
+# Rows times passes. Below this, recording would add more than a tenth to a call that then falls back.
+_LEAST_FORWARD_WORK = 1024
 
 RowFunction = Callable[[Tensor], Tensor]
 
@@ -39,11 +43,11 @@ def derivatives(fn: RowFunction, x: Tensor, dims: Dims = None) -> Derivatives:
     """
     summed = parse_dims(dims, x)
     with _differentiating() as allow_graph:
-        if tape := _try_tape(fn, x, allow_graph):
+        if tape := _try_tape(fn, x, allow_graph, x.shape[1]):
             directions = summed + [dim for dim in range(x.shape[1]) if dim not in summed]
-            stack = _propagate(tape, x, directions, len(summed))
-            slopes = [stack[1 + directions.index(dim)] for dim in range(x.shape[1])]
-            return Derivatives(stack[0].clone(), torch.stack(slopes, -1), stack[-1].clone())
+            order = torch.tensor(directions, device=x.device).argsort() + 1
+            parts = itemgetter(0), lambda stack: stack[order].permute(1, 2, 0), itemgetter(-1)
+            return Derivatives(*propagate(tape, x, directions, len(summed), parts))
         reverse = ReversePass(fn, x, allow_graph)
         slopes = reverse.slopes(for_second_order=True)
         return Derivatives(reverse.value(), reverse.jacobian(slopes), reverse.laplacian(slopes, summed))
@@ -59,13 +63,12 @@ def laplacian(fn: RowFunction, x: Tensor, dims: Dims = None) -> Tensor:
     """
     summed = parse_dims(dims, x)
     with _differentiating() as allow_graph:
-        if tape := _try_tape(fn, x, allow_graph):
-            return _propagate(tape, x, summed, len(summed))[-1].clone()
+        if tape := _try_tape(fn, x, allow_graph, len(summed)):
+            return propagate(tape, x, summed, len(summed), [itemgetter(-1)])[0]
         reverse = ReversePass(fn, x, allow_graph)
         return reverse.laplacian(reverse.slopes(for_second_order=True), summed)
 
 
-@torch.compiler.disable
 def jacobian(fn: RowFunction, x: Tensor) -> Tensor:
     """The derivative of each output by each input. ``(N, C, D)``.
 
@@ -73,14 +76,7 @@ def jacobian(fn: RowFunction, x: Tensor) -> Tensor:
         >>> jacobian(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [[[2.0, 0.0], [0.0, 4.0]]]
     """
-    check_rows(x)
-    with _differentiating() as allow_graph:
-        tape = _try_tape(fn, x, allow_graph)
-        # Forward costs a pass for each input, autograd one for each output.
-        if tape and x.shape[1] <= 2 * tape.samples[tape.output].shape[1]:
-            return _propagate(tape, x, range(x.shape[1]), 0)[1:].permute(1, 2, 0).contiguous()
-        reverse = ReversePass(fn, x, allow_graph)
-        return reverse.jacobian(reverse.slopes(for_second_order=False))
+    return _from_jacobian(fn, x, lambda slopes: slopes)
 
 
 def divergence(fn: RowFunction, x: Tensor) -> Tensor:
@@ -90,13 +86,7 @@ def divergence(fn: RowFunction, x: Tensor) -> Tensor:
         >>> divergence(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [6.0]
     """
-    slopes = jacobian(fn, x)
-    if slopes.shape[1] != slopes.shape[2]:
-        raise ValueError(
-            f"Expected `fn(x)` in the shape of `x`, {tuple(x.shape)}, but got {tuple(slopes.shape[:2])}. For a "
-            "divergence over some of the columns, sum those entries of `ops.jacobian`."
-        )
-    return slopes.diagonal(dim1=1, dim2=2).sum(1)
+    return _from_jacobian(fn, x, _trace)
 
 
 @torch.compiler.disable
@@ -113,6 +103,29 @@ def hessian(fn: RowFunction, x: Tensor) -> Tensor:
         return reverse.hessian(reverse.slopes(for_second_order=True))
 
 
+@torch.compiler.disable
+def _from_jacobian(fn: RowFunction, x: Tensor, reduce: RowFunction) -> Tensor:
+    check_rows(x)
+    with _differentiating() as allow_graph:
+        tape = _try_tape(fn, x, allow_graph, x.shape[1])
+        # Forward costs a pass for each input, autograd one for each output.
+        if tape and x.shape[1] <= 2 * tape.columns:
+            return propagate(tape, x, range(x.shape[1]), 0, [lambda stack: reduce(stack[1:].permute(1, 2, 0))])[0]
+        if tape:
+            _log.debug("Using autograd. It is quicker for a Jacobian with few outputs.")
+        reverse = ReversePass(fn, x, allow_graph)
+        return reduce(reverse.jacobian(reverse.slopes(for_second_order=False)))
+
+
+def _trace(slopes: Tensor) -> Tensor:
+    if slopes.shape[1] != slopes.shape[2]:
+        raise ValueError(
+            f"Expected `fn(x)` in the shape of `x`, with {slopes.shape[2]} columns, but got {slopes.shape[1]}. For a "
+            "divergence over some of the columns, sum those entries of `ops.jacobian`."
+        )
+    return slopes.diagonal(dim1=1, dim2=2).sum(1)
+
+
 @contextmanager
 def _differentiating() -> Iterator[bool]:
     """Turn grad mode on, and yield whether the caller had it on and so may get a graph."""
@@ -123,21 +136,17 @@ def _differentiating() -> Iterator[bool]:
         yield allow_graph
 
 
-def _try_tape(fn: RowFunction, x: Tensor, allow_graph: bool) -> Tape | None:
+def _try_tape(fn: RowFunction, x: Tensor, allow_graph: bool, directions: int) -> Tape | None:
     try:
         if allow_graph and x.requires_grad:
             raise Unsupported("`x` requires grad, so the result needs a graph")
-        if type(x) not in (Tensor, nn.Parameter) or not len(x):
-            raise Unsupported("`x` is empty or a tensor subclass")
+        if len(x) * (1 + directions) < _LEAST_FORWARD_WORK:
+            raise Unsupported("There are too few rows to repay recording `fn`")
+        if type(x) not in (Tensor, nn.Parameter):
+            raise Unsupported("`x` is a tensor subclass")
         if isinstance(fn, DistributedDataParallel):
-            raise Unsupported("each call of a DDP wrapper is a collective")
+            raise Unsupported("Each call of a DDP wrapper is a collective")
         return Tape(fn, x, allow_graph)
     except Unsupported as reason:
         _log.debug("Using autograd. %s.", str(reason))
         return None
-
-
-def _propagate(tape: Tape, x: Tensor, directions: Sequence[int], summed: int) -> Tensor:
-    # Also skips the bookkeeping for views and versions, which is a tenth of the time on narrow layers.
-    with torch.inference_mode():
-        return propagate(tape, x, directions, summed)

@@ -1,6 +1,7 @@
 """Derivatives by nested autograd: for training, and for functions that the forward rules do not cover."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -41,8 +42,8 @@ class ReversePass:
     def laplacian(self, slopes: list[Tensor], dims: Sequence[int]) -> Tensor:
         sums = []
         for slope in slopes:
-            first, *others = (self._pull(slope, dim, self._keep_graph)[:, dim].contiguous() for dim in dims)
-            sums.append(sum(others, first))
+            columns = (self._pull(slope, dim, self._keep_graph)[:, dim] for dim in dims)
+            sums.append(reduce(torch.add, columns))
         return self._finish(torch.stack(sums, 1))
 
     def hessian(self, slopes: list[Tensor]) -> Tensor:
@@ -54,7 +55,7 @@ class ReversePass:
         gradient = None
         if matrix.requires_grad:
             seed = torch.zeros_like(matrix)
-            seed[:, column] = 1
+            seed.select(1, column).fill_(1)
             (gradient,) = torch.autograd.grad(
                 matrix, self._x, seed, retain_graph=True, create_graph=create_graph, allow_unused=True
             )

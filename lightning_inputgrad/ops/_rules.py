@@ -21,8 +21,7 @@ Operand = Jet | Constant
 def _elementwise(function: Callable[..., Slopes], jet: Jet, *args: Any, **kwargs: Any) -> Jet:
     stack = jet.writable()
     slopes = function(stack[0], *args, **kwargs)
-    if jet.chunk.directions:
-        chain(stack, jet.chunk, slopes)
+    chain(stack, jet.chunk, slopes)
     return jet.like(stack)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad._core import upstream
+from lightning_inputgrad.ops._elementwise import ELEMENTWISE
 from lightning_inputgrad.ops._jet import Chunk, Jet, Unsupported
 from lightning_inputgrad.ops._rearranging import VIEWING
 from lightning_inputgrad.ops._rules import RULES
@@ -76,13 +77,14 @@ class Tape:
         self._placeholders: list[weakref.ref[_Placeholder]] = []
         self._constants: list[tuple[Tensor, int]] = []
         self.output = self._trace(fn)
+        self.columns = self.samples[self.output].shape[1]
         if any(placeholder() is not None for placeholder in self._placeholders):
             raise Unsupported("`fn` keeps an intermediate result, which must be a real tensor")
         if any(upstream.version(constant) != version for constant, version in self._constants):
             raise Unsupported("`fn` changes a constant in place after using it")
 
     def _trace(self, fn: Callable[[Tensor], Tensor]) -> int:
-        sample = Jet(self._x.new_ones(1, 1, self._x.shape[1]), Chunk(0, 1, len(self._x), directions=0, summed=0))
+        sample = Jet(self._x.new_ones(1, 1, self._x.shape[1]), Chunk(0, 1, len(self._x), summed=0))
         try:
             output = fn(self._placeholder(sample, shares_memory=True))
         except Exception as error:
@@ -108,7 +110,8 @@ class Tape:
             raise Unsupported("it writes to memory that another tensor shares")
         reads: list[int] = []
         slots = self._slots(args, reads)
-        result = RULES[name](*fill(slots, self.samples), **kwargs)
+        arguments = fill(slots, self.samples)
+        result = arguments[0] if name in ELEMENTWISE else RULES[name](*arguments, **kwargs)
         first = len(self.samples)
         samples = result if isinstance(result, list) else [result]
         outputs = [self._placeholder(sample, shares_memory=name in VIEWING) for sample in samples]
