@@ -1,0 +1,168 @@
+"""A physics-informed network for the viscous Burgers equation, validated on the PDE residual.
+
+    u_t + u u_x = nu u_xx,   u(x, 0) = -sin(pi x),   u(-1, t) = u(1, t) = 0
+
+The residual needs derivatives with respect to (x, t) in validation, test and prediction too. The one line that allows
+it is `strategy="ddp_inputgrad"`.
+"""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from matplotlib.figure import Figure
+from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from lightning_inputgrad import ops
+from lightning_inputgrad.metrics import RelativeL2Error, ResidualNorm
+
+NU = 0.01 / math.pi
+X, T = np.linspace(-1, 1, 256), np.arange(100) / 100
+STEPS_PER_EPOCH = 100  # validation follows each epoch
+
+
+@dataclass
+class Recipe:
+    points: int
+    adam_epochs: int
+    lbfgs_epochs: int
+
+
+QUICK, ACCURATE, TINY = Recipe(3072, 5, 25), Recipe(8192, 10, 80), Recipe(64, 1, 1)
+
+
+def exact_solution() -> np.ndarray:
+    """The Cole-Hopf solution on the grid, by Gauss-Hermite quadrature. Used for the test and the plot only."""
+    nodes, weights = np.polynomial.hermite.hermgauss(100)
+    y = X[:, None, None] - np.sqrt(4 * NU * T)[None, :, None] * nodes
+    kernel = weights * np.exp(-np.cos(np.pi * y) / (2 * np.pi * NU))
+    return -(np.sin(np.pi * y) * kernel).sum(-1) / kernel.sum(-1)
+
+
+def collocation_points(count: int, seed: int) -> Tensor:
+    """Quasi-random points (x, t), denser around x = 0, where the shock forms."""
+    s, t = torch.quasirandom.SobolEngine(2, scramble=True, seed=seed).draw(count).T
+    s = 2 * s - 1
+    return torch.stack([0.1 * s + 0.9 * s**3, t], 1)
+
+
+class BurgersPINN(pl.LightningModule):
+    def __init__(self, use_lbfgs: bool = False) -> None:
+        super().__init__()
+        hidden = [layer for width in (2, 24, 24, 24, 24) for layer in (nn.Linear(width, 24), nn.Tanh())]
+        self.net = nn.Sequential(*hidden, nn.Linear(24, 1))
+        self.use_lbfgs = use_lbfgs
+        self.residual_norm, self.error = ResidualNorm(), RelativeL2Error()
+
+    def forward(self, points: Tensor) -> Tensor:
+        # This form meets the initial and boundary values whatever the net does.
+        x, t = points[:, :1], points[:, 1:]
+        return -torch.sin(math.pi * x) + t * (1 - x**2) * self.net(torch.cat([4 * x, 2 * t - 1], 1))
+
+    def solve(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The solution and its residual: with a graph in training, without one once the weights are frozen."""
+        u = ops.derivatives(self, points, dims=[0])
+        u_x, u_t = u.jacobian.unbind(-1)
+        return u.value, u_t + u.value * u_x - NU * u.laplacian
+
+    def training_step(self, points: Tensor, batch_idx: int) -> Tensor:
+        # Scaled up because L-BFGS has absolute thresholds, and stalls on a tiny loss.
+        return 1e4 * self.solve(points)[1].square().mean()
+
+    def validation_step(self, points: Tensor, batch_idx: int) -> None:
+        self.residual_norm.update(self.solve(points)[1])
+        self.log("residual", self.residual_norm, prog_bar=True)
+
+    def test_step(self, batch: list[Tensor], batch_idx: int) -> None:
+        u, residual = self.solve(batch[0])
+        self.error.update(u, batch[1])
+        self.residual_norm.update(residual)
+        self.log_dict({"relative_l2_error": self.error, "residual": self.residual_norm})
+
+    def predict_step(self, points: Tensor, batch_idx: int) -> Tensor:
+        return torch.cat([points, *self.solve(points)], 1)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.use_lbfgs:
+            return torch.optim.LBFGS(
+                self.parameters(), max_iter=STEPS_PER_EPOCH, history_size=50, line_search_fn="strong_wolfe"
+            )
+        return torch.optim.Adam(self.parameters(), lr=3e-3)
+
+
+def train(model: BurgersPINN, recipe: Recipe, devices: int, seed: int, out: Path) -> pl.Trainer:
+    """Adam, then L-BFGS. The returned Trainer knows the checkpoint with the lowest validation residual."""
+    unseen = DataLoader(collocation_points(2 * recipe.points + 1, seed + 1000), batch_size=4096)
+    shards = collocation_points(recipe.points, seed).tensor_split(devices)
+    for model.use_lbfgs, epochs in ((False, recipe.adam_epochs), (True, recipe.lbfgs_epochs)):
+        trainer = pl.Trainer(
+            strategy="ddp_inputgrad",
+            accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
+            devices=devices,
+            max_epochs=epochs,
+            callbacks=[ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False), TQDMProgressBar(25)],
+            logger=False,
+            enable_model_summary=False,
+        )
+        # Each step takes all of this rank's points. One L-BFGS step holds a whole epoch of iterations.
+        batches = [shards[trainer.global_rank]] * (1 if model.use_lbfgs else STEPS_PER_EPOCH)
+        sampler = DistributedSampler(batches, num_replicas=1, rank=0)  # they are split already
+        trainer.fit(model, DataLoader(batches, batch_size=None, sampler=sampler), unseen)
+    return trainer
+
+
+def plot(u: np.ndarray, residual: np.ndarray, exact: np.ndarray, path: Path) -> None:
+    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    top, bottom = figure.subplots(2, 3)
+    fields = {"Prediction u(x, t)": u, "Error": u - exact, "PDE residual": residual}
+    for axes, (title, field) in zip(top, fields.items(), strict=True):
+        limit = np.quantile(np.abs(field), 0.999)
+        figure.colorbar(axes.pcolormesh(T, X, field, cmap="RdBu_r", vmin=-limit, vmax=limit))
+        axes.set(title=title, xlabel="t", ylabel="x")
+    for axes, column in zip(bottom, (25, 50, 75), strict=True):
+        axes.plot(X, exact[:, column], color="0.7", linewidth=4, label="exact")
+        axes.plot(X, u[:, column], "--", color="C3", label="prediction")
+        axes.set(title=f"t = {T[column]}", xlabel="x", ylabel="u")
+    bottom[0].legend()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--devices", type=int, default=2, help="GPUs where there are enough, else CPU processes")
+    parser.add_argument("--out", type=Path, default=Path("outputs/burgers"))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--accurate", dest="recipe", action="store_const", const=ACCURATE, help="train for longer")
+    parser.add_argument("--tiny", dest="recipe", action="store_const", const=TINY, help="only check that it runs")
+    args = parser.parse_args()
+    pl.seed_everything(args.seed)
+
+    model = BurgersPINN()
+    trainer = train(model, args.recipe or QUICK, args.devices, args.seed, args.out)
+
+    exact = exact_solution()
+    grid = torch.cartesian_prod(torch.from_numpy(X), torch.from_numpy(T)).float()
+    truth = TensorDataset(grid, torch.from_numpy(exact).reshape(-1, 1))
+    (scores,) = trainer.test(model, DataLoader(truth, batch_size=4096), ckpt_path="best", verbose=False)
+    own = torch.cat(trainer.predict(model, DataLoader(grid, batch_size=4096), ckpt_path="best"))
+    parts = [None] * trainer.world_size
+    torch.distributed.all_gather_object(parts, own)
+
+    if trainer.is_global_zero:
+        rows = torch.cat(parts).numpy()
+        u, residual = rows[np.lexsort((rows[:, 1], rows[:, 0])), 2:].T.reshape(2, len(X), len(T))
+        np.savez(args.out / "solution.npz", x=X, t=T, u=u)
+        plot(u, residual, exact, args.out / "solution.png")
+        print(f"Residual (RMS on the grid): {scores['residual']:.2e}")
+        print(f"Relative L2 error: {scores['relative_l2_error']:.2e}")
+        print(f"Wrote solution.png and solution.npz to {args.out}")
+
+
+if __name__ == "__main__":
+    main()
