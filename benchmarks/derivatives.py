@@ -145,7 +145,9 @@ def compare_slow_paths(rounds: int) -> None:
     for size in HEADLINE:
         net, x = problem(*size)
         uncovered = nn.Sequential(net, nn.Mish())  # last, so that the whole recording is wasted
-        cells = [time_ratio(ops.laplacian, nested, *case) for case in ((net, x[:64]), (uncovered, x), (uncovered, x[:400]))]
+        cells = [
+            time_ratio(ops.laplacian, nested, *case) for case in ((net, x[:64]), (uncovered, x), (uncovered, x[:400]))
+        ]
         net.requires_grad_(True)
         steps = partial(train, through_derivatives), partial(train, nested)
         rows.append([label(*size), *cells, time_ratio(*steps, net, x), time_ratio(*steps, net, x[:64])])
@@ -160,8 +162,18 @@ def compare_memory(device: str) -> None:
         more = x.repeat(10, 1)
         calls = partial(nested, net, x), partial(ops.laplacian, net, x), partial(ops.laplacian, net, more)
         theirs, ours, tenfold = (peak_mib(call, device) for call in calls)
-        rows.append([label(*size), f"{theirs:.0f}", f"{ours:.1f}", f"{theirs / ours:.0f}x", f"{tenfold - 9 * len(x) * 4 / 2**20:.1f}"])
-    print_table(["Peak MiB", "Nested autograd", "ops.laplacian", "Ratio", "Ten times the rows, less the added result"], rows)
+        rows.append(
+            [
+                label(*size),
+                f"{theirs:.0f}",
+                f"{ours:.1f}",
+                f"{theirs / ours:.0f}x",
+                f"{tenfold - 9 * len(x) * 4 / 2**20:.1f}",
+            ]
+        )
+    print_table(
+        ["Peak MiB", "Nested autograd", "ops.laplacian", "Ratio", "Ten times the rows, less the added result"], rows
+    )
 
 
 def main() -> None:

@@ -106,7 +106,10 @@ def train(model: BurgersPINN, recipe: Recipe, devices: int, seed: int, out: Path
             accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
             devices=devices,
             max_epochs=epochs,
-            callbacks=[ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False), TQDMProgressBar(25)],
+            callbacks=[
+                ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False),
+                TQDMProgressBar(25),
+            ],
             logger=False,
             enable_model_summary=False,
         )

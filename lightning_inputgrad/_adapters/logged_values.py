@@ -13,7 +13,7 @@ from lightning_inputgrad._core import upstream
 from lightning_inputgrad._core.patching import override, replaced
 from lightning_inputgrad._ranks.merging import NEUTRAL, merge_totals
 from lightning_inputgrad._ranks.metric_sync import MetricSync
-from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous, gather_objects
+from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 
 
 class _Key(NamedTuple):

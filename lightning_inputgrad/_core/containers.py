@@ -69,9 +69,9 @@ def attributes_of(data: Any) -> dict[str, Any]:
 
 
 @cache
-def _slot_names(kind: type) -> frozenset[str]:
+def _slot_names(kind: type) -> tuple[str, ...]:
     members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return frozenset(name for name, member in members if isinstance(member, MemberDescriptorType))
+    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType))
 
 
 def _set_attribute(data: Any, name: str, value: Any) -> None:

@@ -7,17 +7,15 @@ an empty rank still runs its hooks.
 import copy
 import hashlib
 import math
-import random
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
 from lightning_inputgrad._core import upstream
+from lightning_inputgrad._core.seeding import seeded
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 
 # Their `DistributedSampler`s repeat samples at the end and deal them out in turn.
@@ -80,15 +78,8 @@ class _Shard(Sampler):
 
     def _draw(self, source: Iterable[Any]) -> list[Any]:
         """List ``source`` under a seed that all ranks share: shards of different permutations would overlap."""
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        try:
-            with torch.random.fork_rng(devices=[]):
-                for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                    seed(self._epoch)
-                return list(source)
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        with seeded(self._epoch):
+            return list(source)
 
 
 class _Dealt(_Shard):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_inputgrad._core.graph import is_recording, nodes_behind, tied
 from lightning_inputgrad.ops._checks import check_floating
-from lightning_inputgrad.ops._graph import nodes_behind, tied
 from lightning_inputgrad.ops._safe_kernels import safe_backward
 
 
@@ -24,7 +24,7 @@ def grad(y: Tensor, x: Tensor) -> Tensor:
     """
     check_floating("x", x)
     check_floating("y", y)
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+    if not is_recording():
         raise RuntimeError(
             "Grad mode is off, so there is no graph from `x` to `y`. Add `InputGradCallback()` to the Trainer's "
             "callbacks, or use `with input_grad_mode(model):` outside Lightning."

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_inputgrad._core.graph import is_recording
 from lightning_inputgrad.ops._checks import Dims, check_rows, parse_dims
 from lightning_inputgrad.ops._forward import propagate
 from lightning_inputgrad.ops._jet import Unsupported
@@ -129,7 +130,7 @@ def _trace(slopes: Tensor) -> Tensor:
 @contextmanager
 def _differentiating() -> Iterator[bool]:
     """Turn grad mode on, and yield whether the caller had it on and so may get a graph."""
-    allow_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    allow_graph = is_recording()
     # Compiled code has no second derivative. Torch can suspend it from 2.6 on.
     uncompiled = getattr(torch.compiler, "set_stance", nullcontext)("force_eager")
     with uncompiled, torch.inference_mode(False), torch.enable_grad():

@@ -6,8 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._core.graph import leaves_behind, tied
 from lightning_inputgrad.ops._checks import check_output
-from lightning_inputgrad.ops._graph import nodes_behind, tied
 from lightning_inputgrad.ops._safe_kernels import safe_kernels
 
 
@@ -25,8 +25,7 @@ class ReversePass:
             self._y = fn(self._x)
         check_output(self._y, x)
         if allow_graph and not self._keep_graph:
-            leaves = (getattr(node, "variable", self._x) for node in nodes_behind(self._y))
-            self._keep_graph = any(leaf is not self._x for leaf in leaves)
+            self._keep_graph = any(leaf is not self._x for leaf in leaves_behind(self._y))
 
     def value(self) -> Tensor:
         return self._y if self._keep_graph else self._y.detach()

@@ -7,15 +7,27 @@ import torch
 from torch import Tensor
 
 
-def nodes_behind(tensor: Tensor) -> Iterator[Any]:
-    """Each node that a backward pass from ``tensor`` could reach."""
-    pending, seen = [tensor.grad_fn], {None, tensor.grad_fn}
-    while pending and (node := pending.pop()) is not None:
-        yield node
+def is_recording() -> bool:
+    """Whether operations now add to a graph. ``enable_grad`` inside inference mode does not bring that back."""
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
+    """Each node that a backward pass from ``tensors`` could reach."""
+    seen = {None, *(tensor.grad_fn for tensor in tensors)}
+    pending = [node for node in seen if node is not None]
+    while pending:
+        yield (node := pending.pop())
         for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
+
+
+def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:
+    """Each tensor whose ``.grad`` a backward pass from ``tensors`` could fill."""
+    yield from (tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad)
+    yield from (node.variable for node in nodes_behind(*tensors) if hasattr(node, "variable"))
 
 
 class _Tie(torch.autograd.Function):

@@ -1,0 +1,61 @@
+# Each target creates the environment that it needs.
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+PYTEST = -m pytest -n 2 $(ARGS)
+# Keeps freed memory in the process. Otherwise page faults decide the timings.
+ALLOCATOR = MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_THRESHOLD_=33554432
+
+.PHONY: demo test lint smoke benchmark test-oldest-lightning test-oldest test-newest test-without-lightning
+
+demo: .venv/ready
+	.venv/bin/python examples/burgers_pinn.py $(ARGS)
+
+test: .venv/ready
+	.venv/bin/python $(PYTEST)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# `make smoke ARGS=--require-gpus` fails where it would fall back to the CPU.
+smoke: .venv/ready
+	.venv/bin/python -m tests.smoke $(ARGS)
+
+BENCHMARKS ?= derivatives evaluation process_map
+benchmark: .venv/ready
+	set -e; for name in $(BENCHMARKS); do $(ALLOCATOR) .venv/bin/python benchmarks/$$name.py $(ARGS); done
+
+test-oldest-lightning: .venv-oldest-lightning/ready
+	PYTHONPATH=$(CURDIR)/.venv-oldest-lightning .venv/bin/python $(PYTEST)
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python $(PYTEST)
+
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade --upgrade-strategy eager -e '.[test]' lightning
+	.venv-newest/bin/python $(PYTEST)
+
+test-without-lightning: .venv-without-lightning/ready
+	.venv-without-lightning/bin/python $(PYTEST)
+
+.venv/ready: pyproject.toml constraints/tested.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -c constraints/tested.txt -e '.[dev]'
+	touch $@
+
+.venv-without-lightning/ready: pyproject.toml constraints/tested.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -c constraints/tested.txt -e '.[test]'
+	touch $@
+
+.venv-oldest/ready: pyproject.toml constraints/oldest.txt constraints/oldest-lightning.txt
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -c constraints/oldest.txt -e '.[test]' lightning
+	touch $@
+
+# Laid over `.venv`, which saves a second copy of torch.
+.venv-oldest-lightning/ready: .venv/ready constraints/oldest-lightning.txt
+	.venv/bin/pip install --upgrade --no-deps --target $(@D) -r constraints/oldest-lightning.txt
+	touch $@
