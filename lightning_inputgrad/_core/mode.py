@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_inputgrad._core import upstream
 from lightning_inputgrad._core.freezing import frozen, parse_patterns
 from lightning_inputgrad._core.kernels import differentiable_kernels
+from lightning_inputgrad._core.patching import override
 
 # By name, because these classes belong to optional packages or to some versions only.
 _SHARDED = {
@@ -56,6 +57,9 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
         if upstream.FABRIC_CHILD in slots:
             stack.callback(slots.update, dict(slots))
             slots[upstream.FABRIC_CHILD], module = module, model
+        if hasattr(type(model), upstream.FABRIC_BACKWARD_GUARD):
+            # Under mixed precision it refuses every backward pass but `fabric.backward`, and so `autograd.grad`.
+            stack.enter_context(override(model, upstream.FABRIC_BACKWARD_GUARD, lambda _, output: output))
         with torch.inference_mode(False), torch.enable_grad():
             yield module
 

@@ -61,6 +61,7 @@ class DispatchOnlyTensor(Tensor):
 # --- Fabric ---
 
 FABRIC_CHILD = "_forward_module"
+FABRIC_BACKWARD_GUARD = "_register_backward_hook"  # from Lightning 2.3 on
 
 
 def child_slots(module: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,142 @@
+"""``inputs``, and what is left of a batch once it has ended."""
+
+import gc
+import weakref
+from collections import OrderedDict, UserDict, namedtuple
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+from torchmetrics import MeanSquaredError, SpearmanCorrCoef
+
+from lightning_inputgrad import InputGradCallback
+from tests.support.models import Stream, as_batches, loader, module, points, score, trainer, true_score, true_slope
+
+Pair = namedtuple("Pair", "x label")
+
+
+@dataclass
+class Record:
+    x: torch.Tensor
+    label: torch.Tensor
+
+
+@dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+class Plain:
+    def __init__(self, x):
+        self.x, self.itself = x, self
+
+
+def graph(x):
+    from torch_geometric.data import Batch, Data
+
+    return Batch.from_data_list([Data(pos=part, z=torch.arange(len(part))) for part in x.split(2)])
+
+
+LABEL = torch.arange(4)
+BATCHES = {
+    "tensor": (lambda x: x, True, lambda batch: batch),
+    "tuple": (lambda x: (LABEL, x), 1, itemgetter(1)),
+    "negative index": (lambda x: [LABEL, x], -1, itemgetter(1)),
+    "dict": (lambda x: {"x": x, "label": LABEL, "name": "a"}, "x", itemgetter("x")),
+    "ordered dict": (lambda x: OrderedDict(x=x), ["x"], itemgetter("x")),
+    "user dict": (lambda x: UserDict(x=x), "x", itemgetter("x")),
+    "nested": (lambda x: {"a": [{"x": x}, LABEL]}, "a", lambda batch: batch["a"][0]["x"]),
+    "named tuple": (lambda x: Pair(x, LABEL), "x", attrgetter("x")),
+    "dataclass": (lambda x: Record(x, LABEL), "x", attrgetter("x")),
+    "slots": (Slotted, True, attrgetter("x")),
+    "object": (Plain, "x", attrgetter("x")),
+    "graph": (graph, "pos", attrgetter("pos")),
+    "whole graph": (graph, True, attrgetter("pos")),
+}
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_marked_input_is_a_fresh_leaf(kind):
+    build, inputs, pick = BATCHES[kind]
+
+    def step(self, batch):
+        assert type(batch) is type(stored)
+        self.net(pick(batch)).sum().backward()
+        return pick(batch).grad
+
+    stored = build(points(4))
+    slopes = trainer(pl, InputGradCallback(inputs)).predict(module(pl, step=step), as_batches(stored, stored))
+    assert_close(slopes, [true_slope(points(4))] * 2)
+    assert not pick(stored).requires_grad
+    assert pick(stored).grad is None
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_marking_in_the_step_does_not_reach_the_data_set(kind):
+    build, _, pick = BATCHES[kind]
+    stored = build(points(4))
+    model = module(pl, step=lambda self, batch: score(self.net, pick(batch)))
+    assert_close(trainer(pl, InputGradCallback()).predict(model, as_batches(stored)), [true_score(points(4))])
+    assert not pick(stored).requires_grad
+
+
+def test_only_the_named_entry_is_marked():
+    model = module(pl, step=lambda self, batch: [tensor.requires_grad for tensor in batch])
+    assert trainer(pl, InputGradCallback(1)).predict(model, as_batches([points(1), points(1)])) == [[False, True]]
+
+
+def test_stream_and_data_made_in_inference_mode():
+    with torch.inference_mode():
+        rows = points(5).split(2)
+    scores = trainer(pl, InputGradCallback()).predict(module(pl), DataLoader(Stream(rows), batch_size=None))
+    assert_close(torch.cat(scores), true_score(points(5)))
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "message"),
+    [
+        ({"pos": points(1), "z": LABEL}, "x", r"names 'x'.*\['pos', 'z'\]"),
+        ((points(1),), 1, r"names 1.*\[0\]"),
+        (Record(points(1), LABEL), "y", r"names 'y'.*\['x', 'label'\]"),
+        (points(1), 0, "single tensor. Use `inputs=True`"),
+        ({"z": LABEL}, "z", "torch.int64.*convert"),
+    ],
+)
+def test_input_that_cannot_be_marked(batch, inputs, message):
+    model = module(pl)
+    with pytest.raises(ValueError, match=message):
+        trainer(pl, InputGradCallback(inputs)).test(model, as_batches(batch))
+    assert model.net.head.weight.requires_grad
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_predictions_hold_no_graph(kind):
+    build, _, pick = BATCHES[kind]
+    model = module(pl, step=lambda self, x: build(x.requires_grad_() * 2))
+    (prediction,) = trainer(pl, InputGradCallback()).predict(model, loader(4, 4))
+    assert not pick(prediction).requires_grad
+    assert_close(pick(prediction), 2 * points(4))
+
+
+@pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
+@pytest.mark.parametrize("call", ["update", "forward"])
+@pytest.mark.parametrize("kind", [MeanSquaredError, SpearmanCorrCoef])
+def test_metric_keeps_no_batch_alive(kind, call):
+    earlier, alive = [], []
+
+    def step(self, x):
+        gc.collect(0)
+        alive.append(sum(leaf() is not None for leaf in earlier))
+        leaf = x.clone()
+        earlier.append(weakref.ref(leaf))
+        getattr(self.metric, call)(score(self.net, leaf), x[:, 0])
+
+    model = module(pl, step=step)
+    model.metric = kind()
+    trainer(pl, InputGradCallback()).test(model, loader(8), verbose=False)
+    assert alive == [0] * 4
+    assert_close(model.metric.compute(), kind()(true_score(points(8)), points(8)[:, 0]))
