@@ -8,6 +8,7 @@ it is `strategy="ddp_inputgrad"`.
 
 import argparse
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from matplotlib.figure import Figure
-from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
+from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -34,7 +35,7 @@ class Recipe:
     lbfgs_epochs: int
 
 
-QUICK, ACCURATE, TINY = Recipe(3072, 5, 25), Recipe(8192, 10, 80), Recipe(64, 1, 1)
+QUICK, ACCURATE, TINY = Recipe(3072, 2, 20), Recipe(5120, 2, 90), Recipe(64, 1, 1)
 
 
 def exact_solution() -> np.ndarray:
@@ -49,15 +50,17 @@ def collocation_points(count: int, seed: int) -> Tensor:
     """Quasi-random points (x, t), denser around x = 0, where the shock forms."""
     s, t = torch.quasirandom.SobolEngine(2, scramble=True, seed=seed).draw(count).T
     s = 2 * s - 1
-    return torch.stack([0.1 * s + 0.9 * s**3, t], 1)
+    return torch.stack([0.35 * s + 0.65 * s**3, t], 1)
 
 
 class BurgersPINN(pl.LightningModule):
-    def __init__(self, use_lbfgs: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
         hidden = [layer for width in (2, 24, 24, 24, 24) for layer in (nn.Linear(width, 24), nn.Tanh())]
         self.net = nn.Sequential(*hidden, nn.Linear(24, 1))
-        self.use_lbfgs = use_lbfgs
+        for layer in self.net[::2]:
+            nn.init.xavier_normal_(layer.weight, gain=nn.init.calculate_gain("tanh"))
+        self.use_lbfgs = False
         self.residual_norm, self.error = ResidualNorm(), RelativeL2Error()
 
     def forward(self, points: Tensor) -> Tensor:
@@ -77,7 +80,11 @@ class BurgersPINN(pl.LightningModule):
 
     def validation_step(self, points: Tensor, batch_idx: int) -> None:
         self.residual_norm.update(self.solve(points)[1])
-        self.log("residual", self.residual_norm, prog_bar=True)
+        self.log("residual", self.residual_norm)
+
+    def on_train_epoch_end(self) -> None:
+        progress = f"{'L-BFGS' if self.use_lbfgs else 'Adam'} epoch {self.current_epoch + 1}/{self.trainer.max_epochs}"
+        self.print(f"{progress}: validation residual {self.trainer.callback_metrics['residual']:.2e}", flush=True)
 
     def test_step(self, batch: list[Tensor], batch_idx: int) -> None:
         u, residual = self.solve(batch[0])
@@ -91,7 +98,7 @@ class BurgersPINN(pl.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.use_lbfgs:
             return torch.optim.LBFGS(
-                self.parameters(), max_iter=STEPS_PER_EPOCH, history_size=50, line_search_fn="strong_wolfe"
+                self.parameters(), max_iter=STEPS_PER_EPOCH, history_size=100, line_search_fn="strong_wolfe"
             )
         return torch.optim.Adam(self.parameters(), lr=3e-3)
 
@@ -106,12 +113,10 @@ def train(model: BurgersPINN, recipe: Recipe, devices: int, seed: int, out: Path
             accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
             devices=devices,
             max_epochs=epochs,
-            callbacks=[
-                ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False),
-                TQDMProgressBar(25),
-            ],
+            callbacks=[ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False)],
             logger=False,
             enable_model_summary=False,
+            enable_progress_bar=False,
         )
         # Each step takes all of this rank's points. One L-BFGS step holds a whole epoch of iterations.
         batches = [shards[trainer.global_rank]] * (1 if model.use_lbfgs else STEPS_PER_EPOCH)
@@ -145,6 +150,7 @@ def main() -> None:
     parser.add_argument("--tiny", dest="recipe", action="store_const", const=TINY, help="only check that it runs")
     args = parser.parse_args()
     pl.seed_everything(args.seed)
+    warnings.filterwarnings("ignore", ".*(many workers|Grad strides|is not empty|LeafSpec)")
 
     model = BurgersPINN()
     trainer = train(model, args.recipe or QUICK, args.devices, args.seed, args.out)

@@ -28,19 +28,26 @@ def _layer_norm(
 ) -> Tensor:
     with torch.no_grad():  # torch's own checks of the arguments, and its choice of dtype under autocast
         dtype = F.layer_norm(input[:0] if input.ndim > len(normalized_shape) else input, normalized_shape, weight).dtype
-    return _affine(_standardized(input, len(normalized_shape), eps), weight, bias).to(dtype)
+    return _affine(_standardized(input, range(-len(normalized_shape), 0), eps), weight, bias).to(dtype)
 
 
 def _instance_norm(
     input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, **_: Any
 ) -> Tensor:
-    weight, bias = (None if p is None else p.view(-1, *[1] * (input.ndim - 2)) for p in (weight, bias))
-    return _affine(_standardized(input, input.ndim - 2, eps), weight, bias).to(input.dtype)
+    standardized = _standardized(input, range(2, input.ndim), eps)
+    return _affine(standardized, _per_channel(weight, input), _per_channel(bias, input)).to(input.dtype)
 
 
-def _standardized(tensor: Tensor, trailing_dims: int, eps: float) -> Tensor:
-    dims = tuple(range(-trailing_dims, 0))
-    tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def _per_channel(parameter: Tensor | None, input: Tensor) -> Tensor | None:
+    return None if parameter is None else parameter.view(-1, *[1] * (input.ndim - 2))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _standardized(tensor: Tensor, dims: Sequence[int], eps: Tensor | float) -> Tensor:
+    tensor, dims = _widened(tensor), tuple(dims)
     centred = tensor - tensor.mean(dims, keepdim=True)
     return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
 
@@ -76,9 +83,19 @@ def safe_kernels() -> Iterator[None]:
 
 
 def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
-    input, shape, weight, bias, eps = upstream.saved(node, "input", "normalized_shape", "weight", "bias", "eps")
-    inputs = _aliases(input, weight, bias)
-    return _layer_norm(inputs[0], shape, inputs[1], inputs[2], eps), inputs
+    inputs = input, weight = _aliases(*upstream.saved(node, "input", "weight"))
+    shape, inverse_deviation = upstream.saved(node, "normalized_shape", "result2")
+    dims = range(-len(shape), 0)
+    with torch.no_grad():  # the node does not keep `eps`
+        eps = _widened(inverse_deviation) ** -2 - _widened(input).var(tuple(dims), correction=0, keepdim=True)
+    return _affine(_standardized(input, dims, eps), weight, None), inputs
+
+
+def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
+    # Instance norm runs as a batch norm too.
+    inputs = input, weight = _aliases(*upstream.saved(node, "input", "weight"))
+    standardized = _standardized(input, [0, *range(2, input.ndim)], *upstream.saved(node, "eps"))
+    return _affine(standardized, _per_channel(weight, input), None), inputs
 
 
 def _redo_attention(node: Any) -> tuple[Tensor, list[Tensor]]:
@@ -95,18 +112,20 @@ def _aliases(*tensors: Any) -> list[Any]:
 
 
 _REDO = {
+    "NativeBatchNormBackward0": _redo_batch_norm,
     "NativeLayerNormBackward0": _redo_layer_norm,
     "ScaledDotProductFlashAttentionForCpuBackward0": _redo_attention,
 }
 
 
 def _replace_gradients(redo: Callable[[], tuple[Tensor, list[Tensor]]], fused: tuple, incoming: tuple) -> tuple | None:
-    needed = [index for index, gradient in enumerate(fused) if gradient is not None]
+    output, inputs = redo()
+    # A bias is not among the inputs. Its fused gradient is a plain sum, and right.
+    needed = [index for index in range(len(inputs)) if fused[index] is not None]
     if not needed or incoming[0] is None:
         return None
-    output, inputs = redo()
     gradients = torch.autograd.grad(output, [inputs[index] for index in needed], incoming[0], create_graph=True)
-    return tuple(map(dict(zip(needed, gradients, strict=True)).get, range(len(fused))))
+    return tuple(map(dict(zip(needed, gradients, strict=True)).get, range(len(fused)), fused))
 
 
 @contextmanager
@@ -114,6 +133,8 @@ def safe_backward(nodes: Iterable[Any]) -> Iterator[None]:
     """Make a backward pass through ``nodes`` inside the block differentiable to any order."""
     with ExitStack() as hooks:
         for node in nodes:
-            if redo := _REDO.get(type(node).__name__):
+            redo = _REDO.get(type(node).__name__)
+            uses_running_statistics = redo is _redo_batch_norm and not upstream.saved(node, "training")[0]
+            if redo and not uses_running_statistics:
                 hooks.enter_context(node.register_hook(partial(_replace_gradients, partial(redo, node))))
         yield

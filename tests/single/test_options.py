@@ -82,7 +82,12 @@ def test_name_is_registered_when_lightning_is_imported_last():
 
 
 def test_public_names():
-    assert lightning_inputgrad.__all__ == ["InputGradCallback", "InputGradStrategyMixin", "RankSyncError", "input_grad_mode"]
+    assert lightning_inputgrad.__all__ == [
+        "InputGradCallback",
+        "InputGradStrategyMixin",
+        "RankSyncError",
+        "input_grad_mode",
+    ]
     assert ops.__all__ == ["derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian"]
     assert metrics.__all__ == ["RelativeL2Error", "ResidualNorm"]
     assert remote.__all__ == ["process_map", "recv", "send"]

@@ -93,7 +93,9 @@ def test_copy_taken_when_validation_ends_is_trainable(pl):
 
 def test_module_saved_during_evaluation_does_not_need_the_package(pl):
     file = io.BytesIO()
-    trainer(pl, InputGradCallback()).test(module(pl, nn.GRU(2, 2), lambda self, x: torch.save(self.net, file)), loader(1))
+    trainer(pl, InputGradCallback()).test(
+        module(pl, nn.GRU(2, 2), lambda self, x: torch.save(self.net, file)), loader(1)
+    )
     assert b"inputgrad" not in file.getvalue()
     file.seek(0)
     assert torch.load(file, weights_only=False)(torch.ones(1, 2))[0].shape == (1, 2)

@@ -22,7 +22,6 @@ class Raised(NamedTuple):
     kind: str
     message: str
     trace: str
-    seconds: float
 
 
 def free_port():
@@ -34,11 +33,10 @@ def _serve(function, args, environment, folder, pipe):
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
-    start = time.monotonic()
     try:
         outcome = function(int(environment["RANK"]), *args)
     except BaseException as error:
-        outcome = Raised(type(error).__name__, str(error), traceback.format_exc(), time.monotonic() - start)
+        outcome = Raised(type(error).__name__, str(error), traceback.format_exc())
     pipe.send_bytes(pickle.dumps(outcome))
     pipe.recv_bytes()  # a finished rank keeps its sockets open, so that gloo cannot wake a peer that NCCL would not
 
@@ -49,7 +47,13 @@ def attempt(function, world_size, *args, wait_for=None, deadline=90):
     end, pipes, processes = time.monotonic() + deadline, [], []
     try:
         for rank in range(world_size):
-            variables = {**shared, "RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
+            variables = {
+                **shared,
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "TEST_RANKS": world_size,
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
             environment = {name: str(value) for name, value in variables.items()}
             ours, theirs = PROCESSES.Pipe()
             process = PROCESSES.Process(target=_serve, args=(function, args, environment, os.getcwd(), theirs))
@@ -83,5 +87,5 @@ def ddp_trainer(*callbacks, package=PACKAGES[0], strategy=None, **options):
     if strategy is None or isinstance(strategy, dict):
         ours = importlib.import_module("lightning_inputgrad." + package.removesuffix(".pytorch"))
         strategy = ours.InputGradDDPStrategy(**strategy or {})
-    devices = int(os.environ["WORLD_SIZE"])
+    devices = int(os.environ["TEST_RANKS"])  # Lightning deletes WORLD_SIZE after each run
     return trainer(importlib.import_module(package), *callbacks, strategy=strategy, devices=devices, **options)

@@ -1,0 +1,154 @@
+"""Under DDP, evaluation never hangs training and never changes it."""
+
+import importlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import lightning_inputgrad as ig
+from tests.support.models import (
+    PACKAGES,
+    Stream,
+    Wave,
+    loader,
+    module,
+    points,
+    score,
+    slope,
+    trainer,
+    true_slope,
+    weights,
+)
+from tests.support.ranks import attempt, ddp_trainer, on_ranks
+
+pl = importlib.import_module(PACKAGES[0])
+
+
+def normed():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Tanh(), nn.Linear(2, 1))
+
+
+def _fit_with_and_without_validation(rank, package, ours, counts, ddp_options, keep_trainable=()):
+    lightning, seen, trained = importlib.import_module(package), [], []
+
+    def attack(self, x):
+        seen.append(self.net[1].running_mean.clone())
+        self.net(x.requires_grad_()).sum().backward()
+
+    for limit in (0, 1.0):
+        options = {"keep_trainable": keep_trainable}
+        strategy = ddp_options | options if ours else lightning.strategies.DDPStrategy(**ddp_options)
+        callbacks = [] if ours else [ig.InputGradCallback(**options)]
+        model = module(lightning, normed(), attack)
+        fit = ddp_trainer(*callbacks, package=package, strategy=strategy, max_epochs=2, limit_val_batches=limit).fit
+        torch.manual_seed(0)
+        fit(model, loader(16, 4), DataLoader(Stream(points(counts[rank])), batch_size=2))
+        trained.append(model.state_dict())
+    return trained, seen
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.parametrize("ours", [False, True], ids=["callback", "strategy"])
+@pytest.mark.parametrize(
+    ("counts", "ddp_options"),
+    [((1, 6), {}), ((0, 3), {"static_graph": True}), ((5, 2), {"find_unused_parameters": True})],
+)
+def test_uneven_validation_leaves_training_bit_identical(package, ours, counts, ddp_options):
+    outcomes = on_ranks(_fit_with_and_without_validation, 2, package, ours, counts, ddp_options)
+    for (without, with_validation), _ in outcomes:
+        assert_close(with_validation, without, rtol=0, atol=0)
+    # Rank 1 scored the buffers of rank 0, which the checkpoint holds, and not its own.
+    first, second = (trained[1]["net.1.running_mean"] for trained, _ in outcomes)
+    assert torch.equal(outcomes[1][1][-1], first)
+    assert not torch.equal(second, first)
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["callback", "strategy"])
+def test_backward_into_kept_parameters_leaves_training_bit_identical(ours):
+    for trained, _ in on_ranks(_fit_with_and_without_validation, 2, PACKAGES[0], ours, (0, 4), {}, "net.3.*"):
+        assert_close(*trained, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["callback", "strategy"])
+def test_keep_trainable_with_static_graph_is_refused_on_every_rank(ours):
+    arguments = PACKAGES[0], ours, (2, 2), {"static_graph": True}, "net.3.*"
+    for error in attempt(_fit_with_and_without_validation, 2, *arguments):
+        assert "`keep_trainable` cannot be combined with `static_graph=True`" in error.message
+
+
+def _predict_in_inference_mode(rank, ours):
+    backend = {"process_group_backend": "cpu:gloo"}
+    lightning = ddp_trainer(ig.InputGradCallback(), strategy=backend if ours else pl.strategies.DDPStrategy(**backend))
+    return torch.cat(lightning.predict(module(pl, step=lambda self, x: slope(self.net, x)), loader(4)))
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["callback", "both"])
+def test_backend_that_gets_inference_mode(ours):
+    assert_close(on_ranks(_predict_in_inference_mode, 2, ours), [true_slope(points(4))[rank::2] for rank in range(2)])
+
+
+def _fit_on_slopes(rank, optimizer, make_trainer=ddp_trainer):
+    torch.manual_seed(0)
+    optimizers = {
+        "sgd": lambda self: torch.optim.SGD(self.parameters(), lr=0.1, weight_decay=0.1),
+        "lbfgs": lambda self: torch.optim.LBFGS(self.parameters(), max_iter=4, line_search_fn="strong_wolfe"),
+    }
+    model = module(
+        pl,
+        nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)),
+        training_step=lambda self, x, _: (score(self.net, x) - 1).square().mean(),
+        configure_optimizers=optimizers[optimizer],
+    )
+    make_trainer(max_epochs=3, precision="64-true").fit(model, loader(8, 8))
+    return weights(model)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "lbfgs"])
+def test_loss_made_of_derivatives_trains_as_in_one_process(optimizer):
+    alone = _fit_on_slopes(0, optimizer, lambda **options: trainer(pl, **options))
+    assert_close(on_ranks(_fit_on_slopes, 2, optimizer), [alone, alone])
+
+
+def _plain_ddp(rank, evaluate):
+    dist.init_process_group("gloo")
+    wrapper = DistributedDataParallel(normed())
+    optimizer = torch.optim.SGD(wrapper.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        wrapper(points(4, seed=2 * step + rank)).square().sum().backward()
+        if evaluate and rank == 0:
+            with ig.input_grad_mode(wrapper) as model:
+                model(points(3).requires_grad_()).sum().backward()
+        optimizer.step()
+    return wrapper.state_dict()
+
+
+def test_plain_ddp_can_evaluate_on_one_rank():
+    assert_close(on_ranks(_plain_ddp, 2, True), on_ranks(_plain_ddp, 2, False), rtol=0, atol=0)
+
+
+def _fabric(rank):
+    from lightning_fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    net = Wave()
+    net.register_buffer("broadcast_in_each_forward", torch.zeros(1))
+    wrapper, result = fabric.setup(net), None
+    if rank == 0:
+        with ig.input_grad_mode(wrapper) as model:
+            result = slope(model, points(3)).detach()
+    fabric.backward(wrapper(points(1, seed=rank)).sum())
+    return result, net.head.weight.grad
+
+
+def test_fabric_can_evaluate_on_one_rank_and_still_averages_gradients():
+    (result, first), (_, second) = on_ranks(_fabric, 2)
+    assert_close(result, true_slope(points(3)))
+    assert_close([first, second], [(points(1, seed=0).sin() + points(1, seed=1).sin()) / 2] * 2)
