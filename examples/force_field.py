@@ -1,0 +1,160 @@
+"""Learn energies and forces of Lennard-Jones clusters. `force_field.yaml` configures it and names the strategy.
+
+python examples/force_field.py
+python examples/force_field.py --checkpoint outputs/force_field/final.ckpt --trainer.devices 3  # the same error
+"""
+
+import warnings
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from matplotlib.figure import Figure
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torchmetrics import MeanAbsoluteError
+
+Batch = dict[str, Tensor]
+
+
+def lennard_jones(distance: Tensor) -> Tensor:
+    return 4 * (distance**-12 - distance**-6)
+
+
+def make_cluster(generator: torch.Generator) -> Batch:
+    """Three to eight atoms near the corners of a cube, with their true energy and forces."""
+    atoms = int(torch.randint(3, 9, (), generator=generator))
+    corners = torch.cartesian_prod(*[torch.tensor([0.0, 1.25])] * 3)[torch.randperm(8, generator=generator)[:atoms]]
+    positions = corners + 0.25 * torch.rand(atoms, 3, generator=generator)
+    slope, energy = torch.func.grad_and_value(lambda at: lennard_jones(torch.pdist(at)).sum())(positions)
+    return {"positions": positions, "energy": energy[None], "forces": -slope}
+
+
+def collate(clusters: list[Batch]) -> Batch:
+    batch = {name: torch.cat([cluster[name] for cluster in clusters]) for name in clusters[0]}
+    owner = torch.repeat_interleave(torch.tensor([len(cluster["positions"]) for cluster in clusters]))
+    return batch | {"owner": owner, "pairs": (owner[:, None] == owner).triu(1).nonzero()}
+
+
+class Clusters(pl.LightningDataModule):
+    def __init__(self, training_clusters: int, unseen_clusters: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        counts = training_clusters, unseen_clusters, unseen_clusters
+        self.splits = [[make_cluster(generator) for _ in range(count)] for count in counts]
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self.splits[0], batch_size=8, shuffle=True, collate_fn=collate)
+
+    def val_dataloader(self) -> DataLoader:
+        return DataLoader(self.splits[1], batch_size=16, collate_fn=collate)
+
+    def test_dataloader(self) -> DataLoader:
+        return DataLoader(self.splits[2], batch_size=16, collate_fn=collate)
+
+    predict_dataloader = test_dataloader
+
+
+class PairPotential(nn.Module):
+    """Takes the derivative in its own forward pass, as force fields do. It knows nothing of Lightning."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("centres", torch.linspace(0.9, 2.7, 24))
+        self.net = nn.Sequential(nn.Linear(24, 32), nn.SiLU(), nn.Linear(32, 1))
+
+    def pair_energy(self, distance: Tensor) -> Tensor:
+        return self.net(torch.exp(-(((distance[:, None] - self.centres) / 0.15) ** 2)))[:, 0]
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        positions, (first, second) = batch["positions"], batch["pairs"].T
+        pairs = self.pair_energy((positions[first] - positions[second]).norm(dim=1))
+        energy = pairs.new_zeros(len(batch["energy"])).index_add(0, batch["owner"][first], pairs)
+        (slope,) = torch.autograd.grad(energy.sum(), positions, create_graph=self.training)
+        return energy, -slope
+
+
+class ForceField(pl.LightningModule):
+    def __init__(self, learning_rate: float = 1e-2) -> None:
+        super().__init__()
+        self.potential, self.learning_rate = PairPotential(), learning_rate
+        self.energy_error, self.force_error = MeanAbsoluteError(), MeanAbsoluteError()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        batch["positions"].requires_grad_()  # in evaluation, `inputs: positions` does this
+        energy, forces = self.potential(batch)
+        return (energy - batch["energy"]).square().mean() + (forces - batch["forces"]).square().mean()
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        energy, forces = self.potential(batch)
+        self.energy_error.update(energy, batch["energy"])
+        self.force_error.update(forces, batch["forces"])
+        self.log_dict({"energy_mae": self.energy_error, "force_mae": self.force_error}, batch_size=len(energy))
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return torch.stack([batch["forces"], self.potential(batch)[1]], -1).flatten(0, 1)
+
+    def configure_optimizers(self) -> tuple[list, list]:
+        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate)
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
+
+
+def finite_difference_gap(potential: PairPotential, cluster: Batch, step: float = 1e-6) -> float:
+    """The largest difference between a force and the change in energy when one atom moves."""
+
+    def evaluate(positions: Tensor) -> tuple[Tensor, Tensor]:
+        return potential.double()(collate([cluster]) | {"positions": positions.requires_grad_()})
+
+    positions = cluster["positions"].double()
+    moves = step * torch.eye(positions.numel(), dtype=torch.float64).view(-1, *positions.shape)
+    slopes = torch.cat([evaluate(positions + move)[0] - evaluate(positions - move)[0] for move in moves]) / (2 * step)
+    return (evaluate(positions)[1].flatten() + slopes).abs().max().item()
+
+
+def plot(potential: PairPotential, forces: Tensor, path: Path) -> None:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    distance = torch.linspace(1.02, 2.5, 200)
+    left.plot(distance, lennard_jones(distance), color="0.7", linewidth=4, label="Lennard-Jones")
+    left.plot(distance, potential.pair_energy(distance).detach(), "--", color="C3", label="learned")
+    left.set(title="Pair potential", xlabel="distance / σ", ylabel="energy / ε")  # noqa: RUF001
+    left.legend()
+    right.axline((0, 0), slope=1, color="0.7", zorder=0)
+    right.scatter(*forces.T, s=4, color="C3")
+    right.set(title="Force components of unseen clusters", xlabel="true", ylabel="predicted")
+    figure.savefig(path, dpi=100)
+
+
+class CLI(LightningCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--out", default="outputs/force_field")
+        parser.add_argument("--checkpoint", default="", help="evaluate these weights, and do not train")
+
+
+def main() -> None:
+    warnings.filterwarnings("ignore", ".*(many workers|Grad strides|LeafSpec)")
+    defaults = {"default_config_files": [str(Path(__file__).with_suffix(".yaml"))]}
+    cli = CLI(ForceField, Clusters, parser_kwargs=defaults, save_config_callback=None, run=False)
+    trainer, model, data, out = cli.trainer, cli.model, cli.datamodule, Path(cli.config.out)
+    if cli.config.checkpoint:
+        model.load_state_dict(torch.load(cli.config.checkpoint, weights_only=True)["state_dict"])
+    else:
+        trainer.fit(model, data)
+        trainer.save_checkpoint(out / "final.ckpt", weights_only=True)
+    (errors,) = trainer.test(model, data, verbose=False)
+    own, parts = trainer.predict(model, data), [None] * trainer.world_size
+    torch.distributed.all_gather_object(parts, own)
+
+    if trainer.is_global_zero:
+        out.mkdir(parents=True, exist_ok=True)
+        plot(model.potential, torch.cat([batch for part in parts for batch in part]), out / "forces.png")
+        print(f"Energy error: {errors['energy_mae']:.6f}\nForce error: {errors['force_mae']:.6f}")
+        print(f"Gap to finite differences: {finite_difference_gap(model.potential, data.splits[2][0]):.1e}")
+        print(f"Wrote forces.png to {out}")
+
+
+if __name__ == "__main__":
+    main()

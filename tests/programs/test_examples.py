@@ -1,0 +1,66 @@
+"""Each example in a tiny form."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from examples import burgers_pinn
+from tests.support.commands import ROOT, run_python, torchrun
+
+EXAMPLES = ROOT / "examples"
+
+
+def figures(*commands, picture):
+    """The numbers that an example prints, by label."""
+    codes, output = run_python(*([*command, "--out", "out"] for command in commands))
+    assert not any(codes), output
+    assert Path("out", picture).stat().st_size > 10_000
+    return {label: float(value) for label, value in re.findall(r"^(.+): (\d[\d.e+-]*)$", output, re.MULTILINE)}
+
+
+def test_burgers():
+    printed = figures([EXAMPLES / "burgers_pinn.py", "--tiny"], picture="solution.png")
+    saved, exact = np.load("out/solution.npz"), burgers_pinn.exact_solution()
+    assert [saved[name].shape for name in "xtu"] == [(256,), (100,), (256, 100)]
+    error = np.linalg.norm(saved["u"] - exact) / np.linalg.norm(exact)
+    assert printed["Relative L2 error"] == pytest.approx(error, rel=1e-2)
+
+
+def test_exact_solution_solves_burgers_equation(monkeypatch):
+    assert burgers_pinn.exact_solution()[:, 0] == pytest.approx(-np.sin(np.pi * burgers_pinn.X))
+    step = 1e-5
+    for x, t in [(-0.6, 0.2), (0.004, 0.5), (0.9, 0.99)]:
+        monkeypatch.setattr(burgers_pinn, "X", x + step * np.arange(-1, 2))
+        monkeypatch.setattr(burgers_pinn, "T", t + step * np.arange(-1, 2))
+        (_, left, _), (before, u, after), (_, right, _) = burgers_pinn.exact_solution()
+        transport = (after - before + u * (right - left)) / (2 * step)
+        assert transport == pytest.approx(burgers_pinn.NU * (left - 2 * u + right) / step**2, rel=1e-4, abs=1e-4)
+
+
+def test_force_error_is_the_same_on_one_two_and_three_ranks():
+    command = [EXAMPLES / "force_field.py", "--data.training_clusters=16", "--data.unseen_clusters=7"]
+    two = figures([*command, "--trainer.max_epochs=2"], picture="forces.png")
+    assert two["Gap to finite differences"] < 1e-7
+    for devices in (1, 3):
+        other = figures([*command, "--checkpoint=out/final.ckpt", f"--trainer.devices={devices}"], picture="forces.png")
+        assert other["Force error"] == pytest.approx(two["Force error"], rel=1e-5)
+
+
+def test_attack_lowers_the_accuracy():
+    printed = figures([EXAMPLES / "robustness.py", "--epochs=2"], picture="robustness.png")
+    accuracies = [value for label, value in printed.items() if label.startswith("Accuracy")]
+    assert accuracies == sorted(accuracies, reverse=True)
+    assert accuracies[0] > 0.7
+    assert accuracies[-1] < 0.1
+
+
+def test_plain_ddp():
+    printed = figures(*torchrun(1, 2, EXAMPLES / "plain_ddp.py", "--steps=120"), picture="poisson.png")
+    assert printed["Relative L2 error"] < 0.1
+
+
+def test_split_model():
+    printed = figures([EXAMPLES / "split_model.py", "--steps=200"], picture="slope.png")
+    assert printed["Relative error of the input gradient"] < 0.3
