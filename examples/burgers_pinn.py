@@ -9,8 +9,8 @@ it is `strategy="ddp_inputgrad"`.
 import argparse
 import math
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -28,14 +28,17 @@ X, T = np.linspace(-1, 1, 256), np.arange(100) / 100
 STEPS_PER_EPOCH = 100  # validation follows each epoch
 
 
-@dataclass
-class Recipe:
+class Phase(NamedTuple):
+    optimizer: str
+    epochs: int
     points: int
-    adam_epochs: int
-    lbfgs_epochs: int
+    precision: str = "32-true"
 
 
-QUICK, ACCURATE, TINY = Recipe(3072, 2, 20), Recipe(5120, 2, 90), Recipe(64, 1, 1)
+QUICK = [Phase("Adam", 2, 3072), Phase("L-BFGS", 13, 3072)]
+# In single precision, rounding stalls the line search at a residual of about 3e-3.
+ACCURATE = [Phase("Adam", 2, 3072), Phase("L-BFGS", 24, 4096), Phase("L-BFGS", 26, 5120, "64-true")]
+TINY = [Phase("Adam", 1, 64), Phase("L-BFGS", 1, 64, "64-true")]
 
 
 def exact_solution() -> np.ndarray:
@@ -50,7 +53,7 @@ def collocation_points(count: int, seed: int) -> Tensor:
     """Quasi-random points (x, t), denser around x = 0, where the shock forms."""
     s, t = torch.quasirandom.SobolEngine(2, scramble=True, seed=seed).draw(count).T
     s = 2 * s - 1
-    return torch.stack([0.35 * s + 0.65 * s**3, t], 1)
+    return torch.stack([0.4 * s + 0.6 * s**3, t], 1)
 
 
 class BurgersPINN(pl.LightningModule):
@@ -60,7 +63,7 @@ class BurgersPINN(pl.LightningModule):
         self.net = nn.Sequential(*hidden, nn.Linear(24, 1))
         for layer in self.net[::2]:
             nn.init.xavier_normal_(layer.weight, gain=nn.init.calculate_gain("tanh"))
-        self.use_lbfgs = False
+        self.optimizer_name = "Adam"
         self.residual_norm, self.error = ResidualNorm(), RelativeL2Error()
 
     def forward(self, points: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ class BurgersPINN(pl.LightningModule):
         self.log("residual", self.residual_norm)
 
     def on_train_epoch_end(self) -> None:
-        progress = f"{'L-BFGS' if self.use_lbfgs else 'Adam'} epoch {self.current_epoch + 1}/{self.trainer.max_epochs}"
+        progress = f"{self.optimizer_name} epoch {self.current_epoch + 1}/{self.trainer.max_epochs}"
         self.print(f"{progress}: validation residual {self.trainer.callback_metrics['residual']:.2e}", flush=True)
 
     def test_step(self, batch: list[Tensor], batch_idx: int) -> None:
@@ -96,30 +99,32 @@ class BurgersPINN(pl.LightningModule):
         return torch.cat([points, *self.solve(points)], 1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.use_lbfgs:
-            return torch.optim.LBFGS(
-                self.parameters(), max_iter=STEPS_PER_EPOCH, history_size=100, line_search_fn="strong_wolfe"
-            )
-        return torch.optim.Adam(self.parameters(), lr=3e-3)
+        if self.optimizer_name == "Adam":
+            return torch.optim.Adam(self.parameters(), lr=3e-3)
+        return torch.optim.LBFGS(
+            self.parameters(), max_iter=STEPS_PER_EPOCH, history_size=200, line_search_fn="strong_wolfe"
+        )
 
 
-def train(model: BurgersPINN, recipe: Recipe, devices: int, seed: int, out: Path) -> pl.Trainer:
-    """Adam, then L-BFGS. The returned Trainer knows the checkpoint with the lowest validation residual."""
-    unseen = DataLoader(collocation_points(2 * recipe.points + 1, seed + 1000), batch_size=4096)
-    shards = collocation_points(recipe.points, seed).tensor_split(devices)
-    for model.use_lbfgs, epochs in ((False, recipe.adam_epochs), (True, recipe.lbfgs_epochs)):
+def train(model: BurgersPINN, phases: list[Phase], devices: int, seed: int, out: Path) -> pl.Trainer:
+    """One Trainer for each phase. The last one is returned, and knows its checkpoint with the lowest validation residual."""
+    unseen = DataLoader(collocation_points(2 * phases[-1].points + 1, seed + 1000), batch_size=4096)
+    for phase in phases:
+        model.optimizer_name = phase.optimizer
         trainer = pl.Trainer(
             strategy="ddp_inputgrad",
             accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
             devices=devices,
-            max_epochs=epochs,
+            max_epochs=phase.epochs,
+            precision=phase.precision,
             callbacks=[ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False)],
             logger=False,
             enable_model_summary=False,
             enable_progress_bar=False,
         )
         # Each step takes all of this rank's points. One L-BFGS step holds a whole epoch of iterations.
-        batches = [shards[trainer.global_rank]] * (1 if model.use_lbfgs else STEPS_PER_EPOCH)
+        own = collocation_points(phase.points, seed).tensor_split(devices)[trainer.global_rank]
+        batches = [own] * (STEPS_PER_EPOCH if phase.optimizer == "Adam" else 1)
         sampler = DistributedSampler(batches, num_replicas=1, rank=0)  # they are split already
         trainer.fit(model, DataLoader(batches, batch_size=None, sampler=sampler), unseen)
     return trainer
@@ -137,7 +142,7 @@ def plot(u: np.ndarray, residual: np.ndarray, exact: np.ndarray, path: Path) -> 
         axes.plot(X, exact[:, column], color="0.7", linewidth=4, label="exact")
         axes.plot(X, u[:, column], "--", color="C3", label="prediction")
         axes.set(title=f"t = {T[column]}", xlabel="x", ylabel="u")
-    bottom[0].legend()
+    bottom[0].legend(loc="upper right")
     figure.savefig(path, dpi=100)
 
 
@@ -146,14 +151,14 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=2, help="GPUs where there are enough, else CPU processes")
     parser.add_argument("--out", type=Path, default=Path("outputs/burgers"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--accurate", dest="recipe", action="store_const", const=ACCURATE, help="train for longer")
-    parser.add_argument("--tiny", dest="recipe", action="store_const", const=TINY, help="only check that it runs")
+    parser.add_argument("--accurate", dest="phases", action="store_const", const=ACCURATE, help="train for longer")
+    parser.add_argument("--tiny", dest="phases", action="store_const", const=TINY, help="only check that it runs")
     args = parser.parse_args()
     pl.seed_everything(args.seed)
     warnings.filterwarnings("ignore", ".*(many workers|Grad strides|is not empty|LeafSpec)")
 
     model = BurgersPINN()
-    trainer = train(model, args.recipe or QUICK, args.devices, args.seed, args.out)
+    trainer = train(model, args.phases or QUICK, args.devices, args.seed, args.out)
 
     exact = exact_solution()
     grid = torch.cartesian_prod(torch.from_numpy(X), torch.from_numpy(T)).float()

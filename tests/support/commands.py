@@ -1,7 +1,6 @@
 """Running scripts as users do, under a deadline, and checking that they leave no process behind."""
 
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -36,7 +35,9 @@ def run_python(*commands, deadline=240):
         log = stack.enter_context(tempfile.TemporaryFile("a+"))
         stack.callback(_kill, started)
         roots = [
-            psutil.Popen([sys.executable, *map(str, command)], env=environment, stdout=log, stderr=subprocess.STDOUT)
+            psutil.Popen(
+                [sys.executable, *map(str, command)], env=environment, stdout=log, stderr=log, start_new_session=True
+            )
             for command in commands
         ]
         started.update(roots)
