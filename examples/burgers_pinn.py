@@ -107,7 +107,7 @@ class BurgersPINN(pl.LightningModule):
 
 
 def train(model: BurgersPINN, phases: list[Phase], devices: int, seed: int, out: Path) -> pl.Trainer:
-    """One Trainer for each phase. The last one is returned, and knows its checkpoint with the lowest validation residual."""
+    """One Trainer for each phase. Returns the last, which knows its checkpoint with the lowest residual."""
     unseen = DataLoader(collocation_points(2 * phases[-1].points + 1, seed + 1000), batch_size=4096)
     for phase in phases:
         model.optimizer_name = phase.optimizer
