@@ -142,7 +142,7 @@ def plot(u: np.ndarray, residual: np.ndarray, exact: np.ndarray, path: Path) -> 
         axes.plot(X, exact[:, column], color="0.7", linewidth=4, label="exact")
         axes.plot(X, u[:, column], "--", color="C3", label="prediction")
         axes.set(title=f"t = {T[column]}", xlabel="x", ylabel="u")
-    bottom[0].legend(loc="upper right")
+    bottom[0].legend(loc="lower left", fontsize="small")
     figure.savefig(path, dpi=100)
 
 

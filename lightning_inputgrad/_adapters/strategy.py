@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
-from pytorch_lightning import Trainer
 from torch.optim import LBFGS, Optimizer
 
 from lightning_inputgrad._adapters.coordinator import Coordinator
@@ -73,7 +72,7 @@ class InputGradStrategyMixin(HasOptions):
                 f"`class {cls.__name__}(InputGradStrategyMixin, DDPStrategy)`."
             )
 
-    def setup(self, trainer: Trainer) -> None:
+    def setup(self, trainer: Any) -> None:  # the Trainer of either Lightning package
         super().setup(trainer)  # type: ignore[misc]
         self._inputgrad_trainer = trainer
         if scope := EvaluationScope.of(trainer):

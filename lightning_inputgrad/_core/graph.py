@@ -15,7 +15,7 @@ def is_recording() -> bool:
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
     """Each node that a backward pass from ``tensors`` could reach."""
     seen = {None, *(tensor.grad_fn for tensor in tensors)}
-    pending = [node for node in seen if node is not None]
+    pending: list[Any] = [node for node in seen if node is not None]
     while pending:
         yield (node := pending.pop())
         for child, _ in node.next_functions:

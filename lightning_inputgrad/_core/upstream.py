@@ -55,7 +55,7 @@ class DispatchOnlyTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: tuple[int, ...], like: Tensor) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
 # --- Fabric ---

@@ -47,7 +47,7 @@ class _Placeholder(upstream.DispatchOnlyTensor):
     shares_memory: bool
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         flat = (item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list) else [arg]))
         tape = next(item.tape for item in flat if isinstance(item, cls))

@@ -4,7 +4,9 @@ import pytest
 
 from tests.support.commands import ROOT, run_python
 
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
