@@ -28,6 +28,7 @@ class InputGradStrategyMixin(HasOptions):
         **kwargs: Passed on to the strategy.
 
     Example:
+        >>> from pytorch_lightning import Trainer
         >>> from pytorch_lightning.strategies import DDPStrategy
         >>> class MyStrategy(InputGradStrategyMixin, DDPStrategy): ...
         >>> trainer = Trainer(accelerator="cpu", devices=2, strategy=MyStrategy(sync_timeout=timedelta(minutes=2)))
