@@ -1,7 +1,7 @@
 """Reading and extending autograd graphs."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -48,3 +48,26 @@ def tied(derivative: Tensor, value: Tensor, x: Tensor) -> Tensor:
     uses, such as the last bias, which it would otherwise wait for.
     """
     return _Tie.apply(derivative, value, x)
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, message: str, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        ctx.refusal = message
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> NoReturn:
+        raise RuntimeError(ctx.refusal)
+
+
+def refusing_derivative(message: str, gradient: Tensor | None, *sources: Tensor | None) -> Tensor | None:
+    """Make a derivative of ``gradient`` with respect to ``sources`` raise, if the backward pass is being recorded.
+
+    Torch's ``once_differentiable`` has no link to the sources, so ``autograd.grad`` prunes it and raises nothing.
+    """
+    if gradient is None or not torch.is_grad_enabled():
+        return gradient
+    # An earlier refusal knows the cause better.
+    message = getattr(gradient.grad_fn, "refusal", message)
+    return _Refusal.apply(message, gradient, *sources)

@@ -6,6 +6,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_inputgrad._core.graph import is_recording, nodes_behind, tied
 from lightning_inputgrad.ops._checks import check_floating
+from lightning_inputgrad.ops._opaque import refusing_opaque
 from lightning_inputgrad.ops._safe_kernels import safe_backward
 
 
@@ -37,7 +38,7 @@ def grad(y: Tensor, x: Tensor) -> Tensor:
     nodes = list(nodes_behind(y))
     gradient = None
     if y.requires_grad:
-        with safe_backward(nodes):
+        with safe_backward(nodes), refusing_opaque(nodes, y, x):
             (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True, allow_unused=True)
     if gradient is None and get_gradient_edge(x).node not in nodes:
         raise RuntimeError(

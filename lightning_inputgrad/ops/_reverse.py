@@ -6,8 +6,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._core.graph import leaves_behind, tied
+from lightning_inputgrad._core.graph import leaves_behind, nodes_behind, tied
 from lightning_inputgrad.ops._checks import check_output
+from lightning_inputgrad.ops._opaque import refusing_opaque
 from lightning_inputgrad.ops._safe_kernels import safe_kernels
 
 
@@ -32,8 +33,9 @@ class ReversePass:
 
     def slopes(self, for_second_order: bool) -> list[Tensor]:
         """The gradient of each output column."""
-        columns = range(self._y.shape[1])
-        return [self._pull(self._y, column, self._keep_graph or for_second_order) for column in columns]
+        create_graph = self._keep_graph or for_second_order
+        with refusing_opaque(nodes_behind(self._y) if create_graph else (), self._y, self._x):
+            return [self._pull(self._y, column, create_graph) for column in range(self._y.shape[1])]
 
     def jacobian(self, slopes: list[Tensor]) -> Tensor:
         return self._finish(torch.stack(slopes, 1))

@@ -197,14 +197,6 @@ def test_grad_says_why_it_cannot(mode, change, message):
         ops.grad(y, change(x))
 
 
-@pytest.mark.parametrize("count", [5, ROWS])
-def test_compiled_function_and_compiled_caller(count):
-    net, x = mlp().requires_grad_(False), rows(count)
-    expected = ops.laplacian(net, x)
-    assert_close(torch.compile(lambda x: 2 * ops.laplacian(net, x), backend="aot_eager")(x), 2 * expected)
-    assert_close(ops.laplacian(torch.compile(net, backend="aot_eager"), x), expected)
-
-
 def _train_on_a_laplacian(rank):
     dist.init_process_group("gloo")
     wrapper = DistributedDataParallel(mlp())

@@ -1,0 +1,50 @@
+"""Custom autograd functions whose backward records no graph: compiled, ``once_differentiable`` or outside torch.
+
+Their gradient looks like a constant, so its derivative would silently come out as zero.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from lightning_inputgrad._core.graph import nodes_behind, refusing_derivative, tied
+
+Gradients = tuple[Tensor | None, ...]
+
+
+@contextmanager
+def refusing_opaque(nodes: Iterable[Any], y: Tensor, x: Tensor) -> Iterator[None]:
+    """Make what such ``nodes`` return inside the block raise when it is differentiated."""
+    with ExitStack() as hooks:
+        for node in nodes:
+            if isinstance(node, BackwardCFunction):
+                hooks.enter_context(node.register_prehook(partial(_make_traceable, x)))
+                hooks.enter_context(node.register_hook(partial(_refuse_untraced, type(node).__name__, y)))
+        yield
+
+
+def _make_traceable(x: Tensor, incoming: Gradients) -> Gradients:
+    # With a graph on the way in, a linear backward keeps it, and so differs from one that records nothing.
+    return tuple(None if gradient is None else tied(gradient, x, x) for gradient in incoming)
+
+
+def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradients) -> Gradients:
+    sources = {gradient.grad_fn for gradient in incoming if gradient is not None}
+    has_unused_output = any(gradient is None for gradient in incoming)
+    message = (
+        f"There is no second derivative through {name}, which records no graph. Run that part without "
+        "`torch.compile`, or write its backward in torch operations and without `once_differentiable`."
+    )
+
+    def checked(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or (name != "CompiledFunctionBackward" and not sources.isdisjoint(nodes_behind(gradient))):
+            return gradient
+        if has_unused_output and not gradient.any():  # torch made up these zeros, without a graph
+            return gradient
+        return refusing_derivative(message, gradient, y)
+
+    return tuple(map(checked, outgoing)) if sources else outgoing
