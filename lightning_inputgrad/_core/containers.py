@@ -57,7 +57,11 @@ def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
         done[id(old)] = old, new
         return new
 
-    return visit(data)
+    try:
+        return visit(data)
+    finally:
+        # `visit` refers to itself, so only the garbage collector would free the originals and their graphs.
+        done.clear()
 
 
 def attributes_of(data: Any) -> dict[str, Any]:

@@ -122,6 +122,29 @@ def test_predictions_hold_no_graph(kind):
     assert_close(pick(prediction), 2 * points(4))
 
 
+@pytest.fixture
+def _no_garbage_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_garbage_collector")
+@pytest.mark.parametrize("stage", ["validate", "predict"])
+def test_graph_of_an_output_is_freed_at_once(stage):
+    earlier, alive = [], []
+
+    def step(self, x):
+        alive.append(sum(leaf() is not None for leaf in earlier))
+        leaf = x.clone()
+        earlier.append(weakref.ref(leaf))
+        return {"score": score(self.net, leaf)}
+
+    getattr(trainer(pl, InputGradCallback()), stage)(module(pl, step=step), loader(8, 2))
+    assert alive == [0] * 4
+
+
+@pytest.mark.usefixtures("_no_garbage_collector")
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 @pytest.mark.parametrize("call", ["update", "forward"])
 @pytest.mark.parametrize("kind", [MeanSquaredError, SpearmanCorrCoef])
@@ -129,7 +152,6 @@ def test_metric_keeps_no_batch_alive(kind, call):
     earlier, alive = [], []
 
     def step(self, x):
-        gc.collect(0)
         alive.append(sum(leaf() is not None for leaf in earlier))
         leaf = x.clone()
         earlier.append(weakref.ref(leaf))
