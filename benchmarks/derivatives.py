@@ -139,19 +139,19 @@ def compare_slow_paths(rounds: int) -> None:
 
     def time_ratio(ours: Callable, theirs: Callable, net: nn.Module, x: Tensor) -> str:
         runs = {function: partial(function, net, x) for function in (ours, theirs)}
-        return f"{ratio(*interleaved(runs, rounds * (10 if len(x) < 1000 else 1)).values()):.2f}"
+        return f"{ratio(*interleaved(runs, rounds * (10 if len(x) < 4000 else 1)).values()):.2f}"
 
     rows = []
     for size in HEADLINE:
         net, x = problem(*size)
         uncovered = nn.Sequential(net, nn.Mish())  # last, so that the whole recording is wasted
         cells = [
-            time_ratio(ops.laplacian, nested, *case) for case in ((net, x[:64]), (uncovered, x), (uncovered, x[:400]))
+            time_ratio(ops.laplacian, nested, *case) for case in ((net, x[:64]), (uncovered, x), (uncovered, x[:2048]))
         ]
         net.requires_grad_(True)
         steps = partial(train, through_derivatives), partial(train, nested)
         rows.append([label(*size), *cells, time_ratio(*steps, net, x), time_ratio(*steps, net, x[:64])])
-    header = ["64 rows", "Fallback", "Fallback, 400 rows", "Training step", "Training step, 64 rows"]
+    header = ["64 rows", "Fallback", "Fallback, 2048 rows", "Training step", "Training step, 64 rows"]
     print_table(["Time over nested autograd's", *header], rows)
 
 

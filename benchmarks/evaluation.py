@@ -73,7 +73,7 @@ def measure(rank: int, port: int, rounds: int) -> None:
         [f"{names}, {batches}", *(collectives(name, names, batches) for name in CONTENDERS)] for names, batches in sizes
     ]
     times = []
-    for rows in (1024, 8):
+    for rows in (2048, 8):
         *ours, stock = zip(*([batch_seconds(name, rows) for name in CONTENDERS] for _ in range(rounds)), strict=True)
         times.append(
             [str(rows), *(f"{ratio(own, stock):.3f}" for own in ours), f"{statistics.median(stock) * 1e3:.1f} ms"]

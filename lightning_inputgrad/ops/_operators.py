@@ -20,7 +20,7 @@ from lightning_inputgrad.ops._tape import Tape
 _log = logging.getLogger("lightning_inputgrad.ops")
 
 # Rows times passes. Below this, recording would add more than a tenth to a call that then falls back.
-_LEAST_FORWARD_WORK = 1024
+_LEAST_FORWARD_WORK = 6000
 
 RowFunction = Callable[[Tensor], Tensor]
 

@@ -1,8 +1,9 @@
 import pytest
 
-from lightning_inputgrad.ops import _forward
+from lightning_inputgrad.ops import _forward, _operators
 
 
 @pytest.fixture(autouse=True)
-def _several_chunks(monkeypatch):
+def _small_inputs_go_forward_in_several_chunks(monkeypatch):
     monkeypatch.setattr(_forward, "CPU_CHUNK_BYTES", 2**15)
+    monkeypatch.setattr(_operators, "_LEAST_FORWARD_WORK", 1024)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 
-# Enough for the operators to choose forward propagation.
+# Enough for the operators to choose forward propagation, under the limit that conftest.py sets.
 ROWS = 600
 
 
