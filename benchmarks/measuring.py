@@ -1,5 +1,6 @@
 """Timing and memory measurement that the benchmarks share."""
 
+import gc
 import os
 import platform
 import statistics
@@ -44,6 +45,7 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
 
 def peak_mib(function: Callable[[], object], device: str = "cpu") -> float:
     """The most tensor memory that was held at once, beyond what was held before."""
+    gc.collect()  # what an earlier contender left would be subtracted from this one
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
