@@ -14,7 +14,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from tests.support.models import PACKAGES, Stream, evaluate, module
+from tests.support.models import GEOMETRIC_IMPORTS, PACKAGES, Stream, evaluate, module
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
 
 SAMPLES = range(7)
@@ -67,7 +67,7 @@ LOADERS = {
     "own distributed sampler": lambda rank: DataLoader(SAMPLES, sampler=DistributedSampler(SAMPLES, 3, rank)),
     "own padding": lambda rank: DataLoader(SAMPLES, sampler=PadsInBlocks(SAMPLES, 3, rank)),
     "uneven streams": lambda rank: DataLoader(Stream([SAMPLES[:5], [], SAMPLES[5:]][rank]), batch_size=2),
-    "graphs": graphs,
+    **({"graphs": graphs} if GEOMETRIC_IMPORTS else {}),
 }
 
 

@@ -14,7 +14,18 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError, SpearmanCorrCoef
 
 from lightning_inputgrad import InputGradCallback
-from tests.support.models import Stream, as_batches, loader, module, points, score, trainer, true_score, true_slope
+from tests.support.models import (
+    GEOMETRIC_IMPORTS,
+    Stream,
+    as_batches,
+    loader,
+    module,
+    points,
+    score,
+    trainer,
+    true_score,
+    true_slope,
+)
 
 Pair = namedtuple("Pair", "x label")
 
@@ -36,6 +47,8 @@ class Plain:
 
 
 def graph(x):
+    if not GEOMETRIC_IMPORTS:
+        pytest.skip("PyTorch Geometric does not support this torch")
     from torch_geometric.data import Batch, Data
 
     return Batch.from_data_list([Data(pos=part, z=torch.arange(len(part))) for part in x.split(2)])

@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if find_spec("lightning") else [])]
+# PyTorch Geometric 2.8 cannot be imported without TorchScript, which torch 2.16 lacks.
+GEOMETRIC_IMPORTS = hasattr(torch.jit, "script")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 WEIGHT = torch.tensor([[1.5, -0.5]])
 
