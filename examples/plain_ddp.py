@@ -52,7 +52,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("outputs/plain_ddp"))
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "Grad strides")
-    dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
 
     wrapper = DistributedDataParallel(Solution())
@@ -74,9 +73,10 @@ def main() -> None:
         args.out.mkdir(parents=True, exist_ok=True)
         plot(history, error.view(65, 65), args.out / "poisson.png")
         print(f"Relative L2 error: {error.norm() / exact(grid).norm():.2e}\nWrote poisson.png to {args.out}")
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    dist.init_process_group("gloo")
+    main()  # frees the DDP wrapper, which can hang at exit if it outlives the group
+    dist.barrier()
+    dist.destroy_process_group()

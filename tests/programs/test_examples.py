@@ -1,13 +1,19 @@
 """Each example in a tiny form."""
 
+import gc
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from examples import burgers_pinn
 from tests.support.commands import ROOT, run_python, torchrun
+from tests.support.ranks import on_ranks
 
 EXAMPLES = ROOT / "examples"
 
@@ -59,6 +65,23 @@ def test_attack_lowers_the_accuracy():
 def test_plain_ddp():
     printed = figures(*torchrun(1, 2, EXAMPLES / "plain_ddp.py", "--steps=120"), picture="poisson.png")
     assert printed["Relative L2 error"] < 0.1
+
+
+def wrappers_alive_when_the_group_ends(rank):
+    destroy, counts = dist.destroy_process_group, []
+
+    def count_and_destroy():
+        counts.append(sum(type(item) is DistributedDataParallel for item in gc.get_objects()))
+        destroy()
+
+    dist.destroy_process_group, sys.argv[1:] = count_and_destroy, ["--steps=2"]
+    runpy.run_path(str(EXAMPLES / "plain_ddp.py"), run_name="__main__")
+    return counts
+
+
+def test_plain_ddp_frees_its_wrapper_before_the_group():
+    """The other order hangs at exit, but too seldom for a run to show it."""
+    assert on_ranks(wrappers_alive_when_the_group_ends, 2) == [[0], [0]]
 
 
 def test_split_model():
