@@ -72,6 +72,14 @@ def test_private_names_exist(owners):
     assert missing == []
 
 
+def test_autograd_nodes_keep_their_names(owners):
+    compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")(owners.tensor).grad_fn
+    assert type(owners.batch_norm).__name__ == upstream.BATCH_NORM_NODE
+    assert type(owners.layer_norm).__name__ == upstream.LAYER_NORM_NODE
+    assert type(owners.attention).__name__ == upstream.CPU_ATTENTION_NODE
+    assert type(compiled).__name__ == upstream.COMPILED_NODE
+
+
 def test_each_private_name_is_listed():
     used = re.findall(r'[."](_[a-zA-Z]\w*)\b(?!\{)', Path(upstream.__file__).read_text())
     assert set(used) - {part for name in NAMES for part in name.split(".")} == OPTIONAL

@@ -20,6 +20,12 @@ from typing_extensions import Self
 COMPILED_CHILD = "_orig_mod"
 _BROADCAST_BUCKET_BYTES = 250 * 2**20
 
+# Class names of autograd nodes.
+BATCH_NORM_NODE = "NativeBatchNormBackward0"
+LAYER_NORM_NODE = "NativeLayerNormBackward0"
+CPU_ATTENTION_NODE = "ScaledDotProductFlashAttentionForCpuBackward0"
+COMPILED_NODE = "CompiledFunctionBackward"
+
 
 def default_store() -> "dist.Store":
     return dist.distributed_c10d._get_default_store()

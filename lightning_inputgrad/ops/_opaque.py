@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from lightning_inputgrad._core import upstream
 from lightning_inputgrad._core.graph import nodes_behind, refusing_derivative, tied
 
 Gradients = tuple[Tensor | None, ...]
@@ -41,7 +42,7 @@ def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradie
     )
 
     def checked(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or (name != "CompiledFunctionBackward" and not sources.isdisjoint(nodes_behind(gradient))):
+        if gradient is None or (name != upstream.COMPILED_NODE and not sources.isdisjoint(nodes_behind(gradient))):
             return gradient
         if has_unused_output and not gradient.any():  # torch made up these zeros, without a graph
             return gradient

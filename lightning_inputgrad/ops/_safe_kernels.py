@@ -112,9 +112,9 @@ def _aliases(*tensors: Any) -> list[Any]:
 
 
 _REDO = {
-    "NativeBatchNormBackward0": _redo_batch_norm,
-    "NativeLayerNormBackward0": _redo_layer_norm,
-    "ScaledDotProductFlashAttentionForCpuBackward0": _redo_attention,
+    upstream.BATCH_NORM_NODE: _redo_batch_norm,
+    upstream.LAYER_NORM_NODE: _redo_layer_norm,
+    upstream.CPU_ATTENTION_NODE: _redo_attention,
 }
 
 
