@@ -104,9 +104,10 @@ class ForceField(pl.LightningModule):
 
 def finite_difference_gap(potential: PairPotential, cluster: Batch, step: float = 1e-6) -> float:
     """The largest difference between a force and the change in energy when one atom moves."""
+    potential, batch = potential.double(), collate([cluster])
 
     def evaluate(positions: Tensor) -> tuple[Tensor, Tensor]:
-        return potential.double()(collate([cluster]) | {"positions": positions.requires_grad_()})
+        return potential(batch | {"positions": positions.requires_grad_()})
 
     positions = cluster["positions"].double()
     moves = step * torch.eye(positions.numel(), dtype=torch.float64).view(-1, *positions.shape)
