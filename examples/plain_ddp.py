@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/plain_ddp.py
 """
 
 import argparse
+import gc
 import math
 import warnings
 from pathlib import Path
@@ -77,6 +78,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    main()  # frees the DDP wrapper, which can hang at exit if it outlives the group
+    main()
+    gc.collect()  # a reference cycle may hold the DDP wrapper, which can hang at exit if it outlives the group
     dist.barrier()
     dist.destroy_process_group()
