@@ -1,4 +1,4 @@
-"""Fails by name when torch, Lightning or torchmetrics drops something private that ``_core/upstream.py`` uses."""
+"""Fails by name when torch, Lightning or torchmetrics drops something private that ``_upstream`` uses."""
 
 import importlib
 import re
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from lightning_fabric import Fabric
 from torchmetrics import SumMetric
 
-from lightning_inputgrad._core import upstream
+from lightning_inputgrad._upstream import lightning_private, torch_private
 from tests.support.models import loader, module, trainer
 
 NAMES = """
@@ -40,7 +40,7 @@ OPTIONAL = {"_register_backward_hook"}
 def owners(pl):
     def log(self, x):
         self.log("value", 1.0)
-        entries.append(upstream.logged_entry(lightning.test_loop._results, "test_step", "value", None))
+        entries.append(lightning_private.logged_entry(lightning.test_loop._results, "test_step", "value", None))
 
     lightning, entries, x = trainer(pl), [], torch.ones(1, 1, 2, 2, requires_grad=True)
     lightning.test(module(pl, step=log), loader(1), verbose=False)
@@ -74,12 +74,14 @@ def test_private_names_exist(owners):
 
 def test_autograd_nodes_keep_their_names(owners):
     compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")(owners.tensor).grad_fn
-    assert type(owners.batch_norm).__name__ == upstream.BATCH_NORM_NODE
-    assert type(owners.layer_norm).__name__ == upstream.LAYER_NORM_NODE
-    assert type(owners.attention).__name__ == upstream.CPU_ATTENTION_NODE
-    assert type(compiled).__name__ == upstream.COMPILED_NODE
+    assert type(owners.batch_norm).__name__ == torch_private.BATCH_NORM_NODE
+    assert type(owners.layer_norm).__name__ == torch_private.LAYER_NORM_NODE
+    assert type(owners.attention).__name__ == torch_private.CPU_ATTENTION_NODE
+    assert type(compiled).__name__ == torch_private.COMPILED_NODE
 
 
 def test_each_private_name_is_listed():
-    used = re.findall(r'[."](_[a-zA-Z]\w*)\b(?!\{)', Path(upstream.__file__).read_text())
+    used = re.findall(
+        r'[."](_[a-zA-Z]\w*)\b(?!\{)', "".join(map(Path.read_text, Path(torch_private.__file__).parent.glob("*.py")))
+    )
     assert set(used) - {part for name in NAMES for part in name.split(".")} == OPTIONAL

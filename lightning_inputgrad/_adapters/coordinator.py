@@ -14,10 +14,10 @@ from torch import Tensor
 from lightning_inputgrad._adapters.loaders import setup_shards
 from lightning_inputgrad._adapters.logged_values import LoggedValues
 from lightning_inputgrad._adapters.scope import EvaluationScope
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.patching import override
 from lightning_inputgrad._ranks.metric_sync import MetricSync
 from lightning_inputgrad._ranks.rendezvous import Rendezvous
+from lightning_inputgrad._upstream import lightning_private
+from lightning_inputgrad._utils.patching import patched
 
 
 class Coordinator:
@@ -31,9 +31,9 @@ class Coordinator:
 
     def attach(self, stack: ExitStack) -> None:
         stack.callback(self._rendezvous.close)
-        stack.enter_context(override(self._scope.loop, "run", self._run))
+        stack.enter_context(patched(self._scope.loop, "run", self._run))
         # `fit` may also set the loaders up before the first run.
-        stack.enter_context(override(self._scope.loop, "setup_data", self._setup_data))
+        stack.enter_context(patched(self._scope.loop, "setup_data", self._setup_data))
 
     def fail(self, error: BaseException) -> None:
         launcher = self._scope.trainer.strategy.launcher
@@ -59,8 +59,8 @@ class Coordinator:
             rendezvous.meet("the start of the evaluation")
             stack.callback(metrics.close)
             metrics.adopt(scope.metrics(), new=False)
-            stack.enter_context(override(scope.loop, upstream.step_method(scope.stage), self._batch))
-            stack.enter_context(override(scope.loop, "on_run_end", end_batches))
+            stack.enter_context(patched(scope.loop, lightning_private.step_method(scope.stage), self._batch))
+            stack.enter_context(patched(scope.loop, "on_run_end", end_batches))
             if scope.stage != "predict":
                 LoggedValues(scope, rendezvous, metrics).attach(stack)
             result = run()
@@ -86,9 +86,9 @@ class Coordinator:
             with ExitStack() as stack:
                 strategy = self._scope.trainer.strategy
                 for name in ("barrier", "broadcast"):
-                    stack.enter_context(override(strategy, name, partial(self._plain_collective, name)))
+                    stack.enter_context(patched(strategy, name, partial(self._plain_collective, name)))
                 for name in ("all_gather", "reduce"):
-                    stack.enter_context(override(strategy, name, partial(self._tensor_collective, name)))
+                    stack.enter_context(patched(strategy, name, partial(self._tensor_collective, name)))
                 yield
         except BaseException as error:
             # Now, because callbacks may run collectives in `on_exception`, which comes before the strategy's.

@@ -7,10 +7,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_inputgrad._adapters.scope import EvaluationScope
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.patching import override, replaced
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
-from lightning_inputgrad._ranks.sharding import exact_shard, with_samplers
+from lightning_inputgrad._ranks.samplers import exact_shard, with_samplers
+from lightning_inputgrad._upstream import lightning_private
+from lightning_inputgrad._utils.patching import patched, replaced
 
 
 def setup_shards(scope: EvaluationScope, rendezvous: Rendezvous, exact: bool, setup_data: Callable[[], None]) -> None:
@@ -20,9 +20,11 @@ def setup_shards(scope: EvaluationScope, rendezvous: Rendezvous, exact: bool, se
     def prepare(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return stock(loader, *args, **kwargs)
-        shard = exact_shard(loader, rendezvous, split=upstream.injects_samplers(trainer), keep_last=predicting)
+        shard = exact_shard(loader, rendezvous, split=lightning_private.injects_samplers(trainer), keep_last=predicting)
         if predicting and shard.batch_sampler is not None:
-            return with_samplers(shard, batch_sampler=upstream.recording_batch_sampler(scope.loop, shard.batch_sampler))
+            return with_samplers(
+                shard, batch_sampler=lightning_private.recording_batch_sampler(scope.loop, shard.batch_sampler)
+            )
         return shard
 
     with ExitStack() as stack:
@@ -30,10 +32,12 @@ def setup_shards(scope: EvaluationScope, rendezvous: Rendezvous, exact: bool, se
             replaced(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
         )
         if exact:
-            stack.enter_context(override(upstream.data_connector(trainer), upstream.PREPARE_LOADER, prepare))
+            stack.enter_context(
+                patched(lightning_private.data_connector(trainer), lightning_private.PREPARE_LOADER, prepare)
+            )
         setup_data()
 
-    limits = upstream.batch_limits(scope.loop, scope.stage)
+    limits = lightning_private.batch_limits(scope.loop, scope.stage)
     everyones = rendezvous.meet("the end of the loaders' set-up", limits)
     if len(set(map(len, everyones))) > 1:
         raise RankSyncError(

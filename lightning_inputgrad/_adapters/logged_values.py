@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torchmetrics import Metric
 
 from lightning_inputgrad._adapters.scope import EvaluationScope
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.patching import override, replaced
 from lightning_inputgrad._ranks.merging import NEUTRAL, merge_totals
 from lightning_inputgrad._ranks.metric_sync import MetricSync
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
+from lightning_inputgrad._upstream import lightning_private, torchmetrics_private
+from lightning_inputgrad._utils.patching import patched, replaced
 
 
 class _Key(NamedTuple):
@@ -37,22 +37,22 @@ class LoggedValues:
 
     def __init__(self, scope: EvaluationScope, rendezvous: Rendezvous, metrics: MetricSync) -> None:
         self._scope, self._rendezvous, self._metrics = scope, rendezvous, metrics
-        self._results = upstream.logged_results(scope.loop)
+        self._results = lightning_private.logged_results(scope.loop)
         self._log_locally = self._results.log
-        self._store_outputs = getattr(scope.loop, upstream.STORE_LOADER_OUTPUTS)
+        self._store_outputs = getattr(scope.loop, lightning_private.STORE_LOADER_OUTPUTS)
         self._unmerged: dict[_Key, _Call] = {}
         self._loader = 0
         self._had_batches = self._in_epoch_end = False
 
     def attach(self, stack: ExitStack) -> None:
         loop, enter = self._scope.loop, stack.enter_context
-        enter(override(self._results, "log", self._log))
-        enter(override(self._results, "metrics", self._read))
-        enter(override(loop, upstream.step_method(self._scope.stage), self._batch))
+        enter(patched(self._results, "log", self._log))
+        enter(patched(self._results, "metrics", self._read))
+        enter(patched(loop, lightning_private.step_method(self._scope.stage), self._batch))
         # Lightning stores when a batch of the next loader arrives, which some ranks never see.
-        enter(override(loop, upstream.STORE_LOADER_OUTPUTS, lambda _: None))
-        enter(override(loop, "on_run_end", self._end_batches))
-        enter(override(upstream.logger_connector(self._scope.trainer), "on_epoch_end", self._end_epoch))
+        enter(patched(loop, lightning_private.STORE_LOADER_OUTPUTS, lambda _: None))
+        enter(patched(loop, "on_run_end", self._end_batches))
+        enter(patched(lightning_private.logger_connector(self._scope.trainer), "on_epoch_end", self._end_epoch))
 
     @torch.compiler.disable
     def _log(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
@@ -68,7 +68,7 @@ class LoggedValues:
             self._remember(key, _Call(loader, options, "metric", self._adopt(value, options), None))
         elif (is_per_batch or synced) and not (options["rank_zero_only"] and self._rendezvous.rank):
             members = dist.get_process_group_ranks(group) if synced and group is not None else None
-            reduction = upstream.logged_reduction(upstream.logged_entry(self._results, *key))
+            reduction = lightning_private.logged_reduction(lightning_private.logged_entry(self._results, *key))
             self._remember(key, _Call(loader, options, reduction, None, [0] if options["rank_zero_only"] else members))
 
     def _remember(self, key: _Key, call: _Call) -> None:
@@ -87,7 +87,7 @@ class LoggedValues:
         run(batch, index, loader, iterator)
 
     def _end_batches(self, on_run_end: Callable[[], Any]) -> Any:
-        self._finish_loaders_before(upstream.loaders_in_sequence(self._scope.loop))
+        self._finish_loaders_before(lightning_private.loaders_in_sequence(self._scope.loop))
         self._in_epoch_end = True
         return on_run_end()
 
@@ -96,7 +96,7 @@ class LoggedValues:
             had_batches = self._merge(f"the end of loader {self._loader}", self._had_batches)
             # As in one process, where an empty loader gets an entry in the results only if it is the first.
             if any(had_batches) or self._loader == 0:
-                is_one_of_several = upstream.loaders_in_sequence(self._scope.loop) > 1
+                is_one_of_several = lightning_private.loaders_in_sequence(self._scope.loop) > 1
                 self._results.dataloader_idx = self._loader if is_one_of_several and any(had_batches) else None
                 self._store_outputs()
             self._loader, self._had_batches = self._loader + 1, False
@@ -140,13 +140,15 @@ class LoggedValues:
                 self._log_locally(key.hook, key.name, value, **call.options)
         if metric is not None:
             return self._metrics.states_of(metric)
-        total, samples = upstream.logged_total(upstream.logged_entry(self._results, *key))
+        total, samples = lightning_private.logged_total(lightning_private.logged_entry(self._results, *key))
         return total.item(), samples, total.dtype
 
     def _settle(self, key: _Key, call: _Call, parts: list[Any]) -> None:
-        entry = upstream.logged_entry(self._results, *key)
+        entry = lightning_private.logged_entry(self._results, *key)
         if call.metric is None:
-            upstream.set_computed(entry, merge_totals(call.reduction, parts).to(upstream.logged_total(entry)[0].device))
+            torchmetrics_private.set_computed(
+                entry, merge_totals(call.reduction, parts).to(lightning_private.logged_total(entry)[0].device)
+            )
         else:
             with self._metrics.already_gathered(self._metric(key, call.metric), parts):
                 entry.compute()

@@ -16,13 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from lightning_inputgrad._adapters.options import STAGES, HasOptions, Options
-from lightning_inputgrad._core import upstream
 from lightning_inputgrad._core.batches import apart_from_data_set, mark_inputs, without_graph
 from lightning_inputgrad._core.freezing import kept_parameters
 from lightning_inputgrad._core.metric_graphs import GraphReleaser, find_metrics
 from lightning_inputgrad._core.mode import input_gradients, remember_modes
-from lightning_inputgrad._core.patching import override, replaced
 from lightning_inputgrad._ranks.buffers import buffers_of_rank_zero
+from lightning_inputgrad._upstream import lightning_private
+from lightning_inputgrad._utils.patching import patched, replaced
 
 _STEP_HOOKS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -53,7 +53,7 @@ class EvaluationScope:
         """Start wrapping. The returned stack is closed by ``detach``."""
         self.detach(self.trainer)
         stack = _attached[self.trainer] = ExitStack()
-        stack.enter_context(override(self.loop, "run", self._run))
+        stack.enter_context(patched(self.loop, "run", self._run))
         return stack
 
     @staticmethod
@@ -106,11 +106,11 @@ class EvaluationScope:
             enter(buffers_of_rank_zero(wrapper))
             enter(replaced(strategy, "model", module))
         enter(replaced(loop, "inference_mode", False))
-        enter(override(loop, "setup_data", self._setup_data))
-        enter(override(loop, upstream.step_method(self.stage), self._batch))
-        enter(override(loop, upstream.end_method(self.stage), self._end))
-        enter(override(strategy, "batch_to_device", self._batch_to_device))
-        enter(override(strategy, _STEP_HOOKS[self.stage], self._step))
+        enter(patched(loop, "setup_data", self._setup_data))
+        enter(patched(loop, lightning_private.step_method(self.stage), self._batch))
+        enter(patched(loop, lightning_private.end_method(self.stage), self._end))
+        enter(patched(strategy, "batch_to_device", self._batch_to_device))
+        enter(patched(strategy, _STEP_HOOKS[self.stage], self._step))
         enter(self._until_end_hooks).enter_context(input_gradients(module, self.options.keep_trainable, wrapper))
         self._graphs = None
 

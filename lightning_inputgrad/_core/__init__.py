@@ -1,1 +1,1 @@
-"""Plain torch: freezing, batches and private upstream names. Imports nothing from the layers above."""
+"""The state of a model and its batches during an evaluation, in plain torch."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_inputgrad._core.containers import attributes_of, map_tensors, tensors_in
+from lightning_inputgrad._utils.containers import attributes_of, map_tensors, tensors_in
 
 
 def apart_from_data_set(batch: Any) -> Any:

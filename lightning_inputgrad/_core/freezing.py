@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._core import upstream
+from lightning_inputgrad._upstream import torch_private
 
 
 def parse_patterns(keep_trainable: str | Iterable[str]) -> tuple[str, ...]:
@@ -36,7 +36,7 @@ def kept_parameters(
         )
     named = dict(module.named_parameters(remove_duplicate=False))
     # A pattern must keep matching when its submodule is compiled.
-    named |= {name.replace(f"{upstream.COMPILED_CHILD}.", ""): parameter for name, parameter in named.items()}
+    named |= {name.replace(f"{torch_private.COMPILED_CHILD}.", ""): parameter for name, parameter in named.items()}
     kept: set[nn.Parameter] = set()
     for pattern in patterns:
         matches = [parameter for name, parameter in named.items() if fnmatchcase(name, pattern)]

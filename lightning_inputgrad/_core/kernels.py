@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_inputgrad._core.patching import override, replaced
+from lightning_inputgrad._utils.patching import patched, replaced
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         for child in module.modules():
             if isinstance(child, nn.RNNBase):
-                stack.enter_context(override(child, "forward", _without_cudnn))
+                stack.enter_context(patched(child, "forward", _without_cudnn))
         yield
 
 

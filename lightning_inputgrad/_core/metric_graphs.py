@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_inputgrad._core import upstream
 from lightning_inputgrad._core.batches import without_graph
+from lightning_inputgrad._upstream import torch_private, torchmetrics_private
 
 _CONTAINER_DEPTH = 3
 
@@ -18,7 +18,7 @@ def find_metrics(owners: Mapping[str, object]) -> dict[str, Metric]:
     for prefix, owner in owners.items():
         for name, value in getattr(owner, "__dict__", {}).items():
             # Submodules are among these too, in the dict that `nn.Module` keeps them in.
-            is_registry = isinstance(owner, nn.Module) and value is upstream.child_slots(owner)
+            is_registry = isinstance(owner, nn.Module) and value is torch_private.child_slots(owner)
             for path, metric in _metrics_in(value, prefix if is_registry else f"{prefix}.{name}", _CONTAINER_DEPTH):
                 found.setdefault(id(metric), (path, metric))
     return dict(found.values())
@@ -42,7 +42,7 @@ class GraphReleaser:
 
     def release(self) -> None:
         for metric in self._metrics:
-            for name in (*upstream.state_defaults(metric), *upstream.CACHED_RESULTS):
+            for name in (*torchmetrics_private.state_defaults(metric), *torchmetrics_private.CACHED_RESULTS):
                 state = getattr(metric, name)
                 if isinstance(state, list):
                     self._release_new_items((id(metric), name), state)

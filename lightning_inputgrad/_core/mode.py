@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._core import upstream
 from lightning_inputgrad._core.freezing import frozen, parse_patterns
 from lightning_inputgrad._core.kernels import differentiable_kernels
-from lightning_inputgrad._core.patching import override
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.patching import patched
 
 # By name, because these classes belong to optional packages or to some versions only.
 _SHARDED = {
@@ -50,16 +50,16 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
         refuse_sharded(kind)
     with ExitStack() as stack:
         stack.callback(remember_modes(model))
-        slots = upstream.child_slots(model)
-        module, wrapper = _without_ddp(slots.get(upstream.FABRIC_CHILD, model))
+        slots = torch_private.child_slots(model)
+        module, wrapper = _without_ddp(slots.get(torch_private.FABRIC_CHILD, model))
         stack.enter_context(input_gradients(module, parse_patterns(keep_trainable), wrapper))
         model.eval()
-        if upstream.FABRIC_CHILD in slots:
+        if torch_private.FABRIC_CHILD in slots:
             stack.callback(slots.update, dict(slots))
-            slots[upstream.FABRIC_CHILD], module = module, model
-        if hasattr(type(model), upstream.FABRIC_BACKWARD_GUARD):
+            slots[torch_private.FABRIC_CHILD], module = module, model
+        if hasattr(type(model), torch_private.FABRIC_BACKWARD_GUARD):
             # Under mixed precision it refuses every backward pass but `fabric.backward`, and so `autograd.grad`.
-            stack.enter_context(override(model, upstream.FABRIC_BACKWARD_GUARD, lambda _, output: output))
+            stack.enter_context(patched(model, torch_private.FABRIC_BACKWARD_GUARD, lambda _, output: output))
         with torch.inference_mode(False), torch.enable_grad():
             yield module
 
@@ -97,7 +97,7 @@ def refuse_sharded(kind: type) -> None:
 
 
 def _without_ddp(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
-    uncompiled = upstream.child_slots(model).get(upstream.COMPILED_CHILD, model)
+    uncompiled = torch_private.child_slots(model).get(torch_private.COMPILED_CHILD, model)
     if isinstance(uncompiled, DistributedDataParallel):
         return uncompiled.module, uncompiled
     return model, None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._core import upstream
+from lightning_inputgrad._upstream import torch_private
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def buffers_of_rank_zero(wrapper: DistributedDataParallel) -> Iterator[None]:
     buffers = _shared_buffers(wrapper)
     received = [buffer.detach().clone(memory_format=torch.contiguous_format) for buffer in buffers]
     if received:
-        upstream.broadcast_coalesced(received, wrapper.process_group)
+        torch_private.broadcast_coalesced(received, wrapper.process_group)
     lent = [
         (buffer.detach(), buffer.detach().clone(), theirs)
         for buffer, theirs in zip(buffers, received, strict=True)
@@ -37,7 +37,7 @@ def _shared_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
     shared = []
     for name, buffer in wrapper.module.named_buffers():
         owner, _, local_name = name.rpartition(".")
-        is_saved = local_name not in upstream.unsaved_buffer_names(wrapper.module.get_submodule(owner))
+        is_saved = local_name not in torch_private.unsaved_buffer_names(wrapper.module.get_submodule(owner))
         if name not in wrapper.parameters_to_ignore and (is_saved or wrapper.broadcast_buffers):
             shared.append(buffer)
     return shared

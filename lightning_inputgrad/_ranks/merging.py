@@ -9,8 +9,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.containers import map_tensors
+from lightning_inputgrad._upstream import torchmetrics_private
+from lightning_inputgrad._utils.containers import map_tensors
 
 States = dict[str, Any]
 
@@ -30,12 +30,12 @@ def merge_totals(reduction: str, totals: Sequence[tuple[float, int, torch.dtype]
 
 def local_states(metric: Metric) -> States | None:
     """A metric's states, ready to be sent, or ``None`` if this rank has not added to them."""
-    states = {name: getattr(metric, name) for name in upstream.state_defaults(metric)}
+    states = {name: getattr(metric, name) for name in torchmetrics_private.state_defaults(metric)}
     if not metric.update_called and all(
-        _is_default(states[name], default) for name, default in upstream.state_defaults(metric).items()
+        _is_default(states[name], default) for name, default in torchmetrics_private.state_defaults(metric).items()
     ):
         return None
-    for name, reduction in upstream.state_reductions(metric).items():
+    for name, reduction in torchmetrics_private.state_reductions(metric).items():
         if reduction is dim_zero_cat and isinstance(states[name], list) and states[name]:
             states[name] = [dim_zero_cat(states[name])]
     # Copies, because a pickled view takes its whole storage along.
@@ -47,7 +47,7 @@ def load_merged_states(metric: Metric, gathered: Sequence[States | None]) -> Non
     filled = [states for states in gathered if states is not None]
     if not filled:
         return
-    for name, reduction in upstream.state_reductions(metric).items():
+    for name, reduction in torchmetrics_private.state_reductions(metric).items():
         parts = [states[name] for states in filled]
         is_list = isinstance(parts[0], list)
         if not (is_list and metric.compute_on_cpu):

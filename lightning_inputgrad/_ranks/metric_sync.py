@@ -8,10 +8,10 @@ from typing import Any
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.patching import Override, override
 from lightning_inputgrad._ranks.merging import States, load_merged_states, local_states
 from lightning_inputgrad._ranks.rendezvous import Rendezvous, gather_objects
+from lightning_inputgrad._upstream import torchmetrics_private
+from lightning_inputgrad._utils.patching import Patch, patched
 
 Gather = Callable[[Metric], list[States | None]]
 
@@ -37,7 +37,7 @@ class MetricSync:
                 self.metrics[name], self._names[id(metric)] = metric, name
                 self._initial_updates[name] = 0 if new else metric.update_count
                 wrapper = partial(_sync, metric, self._gather)
-                self._overrides.enter_context(override(metric, upstream.SYNC_STATES, wrapper))
+                self._overrides.enter_context(patched(metric, torchmetrics_private.SYNC_STATES, wrapper))
 
     def name_of(self, metric: Metric) -> str | None:
         return self._names.get(id(metric))
@@ -45,7 +45,7 @@ class MetricSync:
     def forget_results(self) -> None:
         """A rank without updates would answer ``compute()`` from its cache while the others wait for it."""
         for metric in self.metrics.values():
-            upstream.set_computed(metric, None)
+            torchmetrics_private.set_computed(metric, None)
 
     def states_of(self, metric: Metric) -> list[States | None]:
         """The local states of a metric and of the metrics that it wraps."""
@@ -55,7 +55,7 @@ class MetricSync:
     def already_gathered(self, metric: Metric, by_rank: Iterable[list[States | None]]) -> Iterator[None]:
         """Let ``metric.compute()`` use each rank's ``states_of(metric)`` in place of a collective."""
         for part, gathered in zip(_parts(metric), zip(*by_rank, strict=True), strict=True):
-            upstream.set_computed(part, None)
+            torchmetrics_private.set_computed(part, None)
             self._gathered[id(part)] = list(gathered)
         try:
             yield
@@ -70,9 +70,11 @@ class MetricSync:
         """Leave the exact sync on these metrics for good: the stock one would hang on their uneven states."""
         for name in self.metrics.keys() & names:
             metric = self.metrics[name]
-            if not isinstance(getattr(metric, upstream.SYNC_STATES), Override):
+            if not isinstance(getattr(metric, torchmetrics_private.SYNC_STATES), Patch):
                 wrapper = partial(_sync, metric, _gather_unguarded)
-                vars(metric)[upstream.SYNC_STATES] = Override(metric, upstream.SYNC_STATES, wrapper)
+                vars(metric)[torchmetrics_private.SYNC_STATES] = Patch(
+                    metric, torchmetrics_private.SYNC_STATES, wrapper
+                )
 
     def _gather(self, metric: Metric) -> list[States | None]:
         if id(metric) in self._gathered:
@@ -91,8 +93,8 @@ def _gather_unguarded(metric: Metric) -> list[States | None]:
 def _sync(
     metric: Metric, gather: Gather, original: Callable[..., None], dist_sync_fn: Any = None, process_group: Any = None
 ) -> None:
-    is_stock = getattr(type(metric), upstream.SYNC_STATES).__module__.startswith("torchmetrics.")
+    is_stock = getattr(type(metric), torchmetrics_private.SYNC_STATES).__module__.startswith("torchmetrics.")
     if not is_stock or dist_sync_fn not in (None, gather_all_tensors) or process_group or metric.process_group:
         original(dist_sync_fn, process_group=process_group)  # the user has chosen how this metric syncs
-    elif upstream.state_defaults(metric):
+    elif torchmetrics_private.state_defaults(metric):
         load_merged_states(metric, gather(metric))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from lightning_inputgrad._core import upstream
+from lightning_inputgrad._upstream import torch_private
 
 _log = logging.getLogger("lightning_inputgrad")
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Rendezvous:
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout.total_seconds()
-        self._store = upstream.default_store()
+        self._store = torch_private.default_store()
         self._meetings = self._progress = 0
         self._failure: _Failure | None = None
         self._everyone_knows: bool | None = None

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_inputgrad._core.graph import is_recording, nodes_behind, tied
+from lightning_inputgrad._utils.graph import is_recording, nodes_behind, tied
 from lightning_inputgrad.ops._checks import check_floating
-from lightning_inputgrad.ops._opaque import refusing_opaque
-from lightning_inputgrad.ops._safe_kernels import safe_backward
+from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
+from lightning_inputgrad.ops._reverse.safe_kernels import safe_backward
 
 
 @torch.compiler.disable

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._core.graph import is_recording
+from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.ops._checks import Dims, check_rows, parse_dims
-from lightning_inputgrad.ops._forward import propagate
-from lightning_inputgrad.ops._jet import Unsupported
-from lightning_inputgrad.ops._reverse import ReversePass
-from lightning_inputgrad.ops._tape import Tape
+from lightning_inputgrad.ops._forward.jets import Unsupported
+from lightning_inputgrad.ops._forward.replay import propagate
+from lightning_inputgrad.ops._forward.tape import Tape
+from lightning_inputgrad.ops._reverse.autograd import ReversePass
 
 _log = logging.getLogger("lightning_inputgrad.ops")
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_inputgrad._core.graph import is_recording
+from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.remote._first_order import first_order_only
 from lightning_inputgrad.remote._wire import Header, Mailbox, Peer, Reply, answer, fetch, post
 

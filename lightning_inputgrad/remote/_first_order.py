@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from lightning_inputgrad._core.graph import refusing_derivative
+from lightning_inputgrad._utils.graph import refusing_derivative
 
 first_order_only = partial(
     refusing_derivative,

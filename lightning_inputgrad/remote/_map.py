@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._core.containers import map_tensors
-from lightning_inputgrad._core.graph import is_recording
+from lightning_inputgrad._utils.containers import map_tensors
+from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.remote import _worker
 from lightning_inputgrad.remote._first_order import first_order_only
 

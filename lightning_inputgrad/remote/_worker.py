@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_inputgrad._core.containers import map_tensors, tensors_in
-from lightning_inputgrad._core.graph import leaves_behind
-from lightning_inputgrad._core.seeding import seeded
+from lightning_inputgrad._utils.containers import map_tensors, tensors_in
+from lightning_inputgrad._utils.graph import leaves_behind
+from lightning_inputgrad._utils.seeding import seeded
 
 
 class Task(NamedTuple):

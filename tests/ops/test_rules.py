@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_inputgrad.ops._rules import RULES
-from lightning_inputgrad.ops._tape import Tape
+from lightning_inputgrad.ops._forward.rules import RULES
+from lightning_inputgrad.ops._forward.tape import Tape
 from tests.ops.oracle import ROWS, check_derivatives, fallbacks, rows
 
 MATRIX, VECTOR, PER_ROW = rows(3, 4, seed=2), rows(1, 3, seed=3)[0], rows(seed=4)

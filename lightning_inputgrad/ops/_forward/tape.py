@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad.ops._elementwise import ELEMENTWISE
-from lightning_inputgrad.ops._jet import Chunk, Jet, Unsupported
-from lightning_inputgrad.ops._rearranging import VIEWING
-from lightning_inputgrad.ops._rules import RULES
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad.ops._forward.jets import Chunk, Jet, Unsupported
+from lightning_inputgrad.ops._forward.rules import RULES
+from lightning_inputgrad.ops._forward.rules.elementwise import ELEMENTWISE
+from lightning_inputgrad.ops._forward.rules.rearranging import VIEWING
 
 # These read the shape of their argument and nothing else.
 _FACTORIES = {"empty_like", "full_like", "new_empty", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
@@ -41,7 +41,7 @@ def fill(args: list[Any], jets: Any) -> list[Any]:
     return [jets[arg.number] if type(arg) is Slot else fill(arg, jets) if type(arg) is list else arg for arg in args]
 
 
-class _Placeholder(upstream.DispatchOnlyTensor):
+class _Placeholder(torch_private.DispatchOnlyTensor):
     tape: "Tape"
     slot: int
     shares_memory: bool
@@ -80,7 +80,7 @@ class Tape:
         self.columns = self.samples[self.output].shape[1]
         if any(placeholder() is not None for placeholder in self._placeholders):
             raise Unsupported("`fn` keeps an intermediate result, which must be a real tensor")
-        if any(upstream.version(constant) != version for constant, version in self._constants):
+        if any(torch_private.version(constant) != version for constant, version in self._constants):
             raise Unsupported("`fn` changes a constant in place after using it")
 
     def _trace(self, fn: Callable[[Tensor], Tensor]) -> int:
@@ -145,7 +145,7 @@ class Tape:
             raise Unsupported("it uses a tensor that requires grad, so the result needs a graph")
         if constant.ndim and torch.promote_types(constant.dtype, self._x.dtype) != self._x.dtype:
             raise Unsupported("it changes the dtype")
-        self._constants.append((constant, upstream.version(constant)))
+        self._constants.append((constant, torch_private.version(constant)))
 
     def _placeholder(self, sample: Jet, shares_memory: bool) -> _Placeholder:
         if sample.stack.dtype != self._x.dtype:

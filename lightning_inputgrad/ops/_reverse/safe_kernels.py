@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from lightning_inputgrad._core import upstream
+from lightning_inputgrad._upstream import torch_private
 
 
 def _layer_norm(
@@ -83,8 +83,8 @@ def safe_kernels() -> Iterator[None]:
 
 
 def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
-    inputs = input, weight = _aliases(*upstream.saved(node, "input", "weight"))
-    shape, inverse_deviation = upstream.saved(node, "normalized_shape", "result2")
+    inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
+    shape, inverse_deviation = torch_private.saved(node, "normalized_shape", "result2")
     dims = range(-len(shape), 0)
     with torch.no_grad():  # the node does not keep `eps`
         eps = _widened(inverse_deviation) ** -2 - _widened(input).var(tuple(dims), correction=0, keepdim=True)
@@ -93,14 +93,14 @@ def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
 
 def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
     # Instance norm runs as a batch norm too.
-    inputs = input, weight = _aliases(*upstream.saved(node, "input", "weight"))
-    standardized = _standardized(input, [0, *range(2, input.ndim)], *upstream.saved(node, "eps"))
+    inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
+    standardized = _standardized(input, [0, *range(2, input.ndim)], *torch_private.saved(node, "eps"))
     return _affine(standardized, _per_channel(weight, input), None), inputs
 
 
 def _redo_attention(node: Any) -> tuple[Tensor, list[Tensor]]:
-    inputs = query, key, value = _aliases(*upstream.saved(node, "query", "key", "value"))
-    mask, is_causal, scale = upstream.saved(node, "attn_mask", "is_causal", "scale")
+    inputs = query, key, value = _aliases(*torch_private.saved(node, "query", "key", "value"))
+    mask, is_causal, scale = torch_private.saved(node, "attn_mask", "is_causal", "scale")
     key, value = (shared.repeat_interleave(query.shape[1] // shared.shape[1], 1) for shared in (key, value))
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale), inputs
@@ -112,9 +112,9 @@ def _aliases(*tensors: Any) -> list[Any]:
 
 
 _REDO = {
-    upstream.BATCH_NORM_NODE: _redo_batch_norm,
-    upstream.LAYER_NORM_NODE: _redo_layer_norm,
-    upstream.CPU_ATTENTION_NODE: _redo_attention,
+    torch_private.BATCH_NORM_NODE: _redo_batch_norm,
+    torch_private.LAYER_NORM_NODE: _redo_layer_norm,
+    torch_private.CPU_ATTENTION_NODE: _redo_attention,
 }
 
 
@@ -134,7 +134,7 @@ def safe_backward(nodes: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as hooks:
         for node in nodes:
             redo = _REDO.get(type(node).__name__)
-            uses_running_statistics = redo is _redo_batch_norm and not upstream.saved(node, "training")[0]
+            uses_running_statistics = redo is _redo_batch_norm and not torch_private.saved(node, "training")[0]
             if redo and not uses_running_statistics:
                 hooks.enter_context(node.register_hook(partial(_replace_gradients, partial(redo, node))))
         yield

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.graph import nodes_behind, refusing_derivative, tied
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.graph import nodes_behind, refusing_derivative, tied
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -42,7 +42,7 @@ def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradie
     )
 
     def checked(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or (name != upstream.COMPILED_NODE and not sources.isdisjoint(nodes_behind(gradient))):
+        if gradient is None or (name != torch_private.COMPILED_NODE and not sources.isdisjoint(nodes_behind(gradient))):
             return gradient
         if has_unused_output and not gradient.any():  # torch made up these zeros, without a graph
             return gradient

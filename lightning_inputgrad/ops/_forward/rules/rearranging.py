@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._jet import Jet, Unsupported
+from lightning_inputgrad.ops._forward.jets import Jet, Unsupported
 
 
 def _clone(jet: Jet, **_: Any) -> Jet:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_inputgrad.ops._jet import Slopes
+from lightning_inputgrad.ops._forward.jets import Slopes
 
 _NORMAL_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 
-class Override:
+class Patch:
     """Stands in for a method of one object and calls ``wrapper(original, *args, **kwargs)``."""
 
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -21,11 +21,11 @@ class Override:
 
 
 @contextmanager
-def override(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def patched(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Route ``owner.name(...)`` through ``wrapper`` inside the block."""
     attributes = vars(owner)
     previous = attributes.get(name)
-    attributes[name] = Override(owner, name, wrapper)
+    attributes[name] = Patch(owner, name, wrapper)
     try:
         yield
     finally:

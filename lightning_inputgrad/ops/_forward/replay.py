@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._jet import Chunk, Jet
-from lightning_inputgrad.ops._rules import RULES
-from lightning_inputgrad.ops._tape import Step, Tape, fill
+from lightning_inputgrad.ops._forward.jets import Chunk, Jet
+from lightning_inputgrad.ops._forward.rules import RULES
+from lightning_inputgrad.ops._forward.tape import Step, Tape, fill
 
 # The size of the widest jet. A CPU wants it near its cache. A GPU wants few, large kernels.
 CPU_CHUNK_BYTES = 2**20

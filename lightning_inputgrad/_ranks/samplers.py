@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
-from lightning_inputgrad._core import upstream
-from lightning_inputgrad._core.seeding import seeded
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.seeding import seeded
 
 # Their `DistributedSampler`s repeat samples at the end and deal them out in turn.
 _ROUND_ROBIN_PACKAGES = {"torch", "lightning", "lightning_fabric", "pytorch_lightning"}
@@ -55,7 +55,7 @@ def exact_shard(loader: DataLoader, rendezvous: Rendezvous, split: bool, keep_la
 def with_samplers(loader: DataLoader, **samplers: object) -> DataLoader:
     # A copy, because the constructor of a subclass can take anything.
     duplicate = copy.copy(loader)
-    upstream.replace_samplers(duplicate, **samplers)
+    torch_private.replace_samplers(duplicate, **samplers)
     return duplicate
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._elementwise import ELEMENTWISE, power
-from lightning_inputgrad.ops._jet import Constant, Jet, Slopes, Unsupported, add, chain, multiply
-from lightning_inputgrad.ops._rearranging import COPYING, VIEWING
+from lightning_inputgrad.ops._forward.jets import Constant, Jet, Slopes, Unsupported, add, chain, multiply
+from lightning_inputgrad.ops._forward.rules.elementwise import ELEMENTWISE, power
+from lightning_inputgrad.ops._forward.rules.rearranging import COPYING, VIEWING
 
 Operand = Jet | Constant
 

@@ -6,10 +6,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._core.graph import leaves_behind, nodes_behind, tied
+from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, tied
 from lightning_inputgrad.ops._checks import check_output
-from lightning_inputgrad.ops._opaque import refusing_opaque
-from lightning_inputgrad.ops._safe_kernels import safe_kernels
+from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
+from lightning_inputgrad.ops._reverse.safe_kernels import safe_kernels
 
 
 class ReversePass:

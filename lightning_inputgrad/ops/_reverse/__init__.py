@@ -1,0 +1,1 @@
+"""The engine that nests autograd. It takes any function."""
