@@ -10,6 +10,8 @@ from torchmetrics import Metric
 
 __all__ = ["RelativeL2Error", "ResidualNorm"]
 
+_WITHOUT_FLOAT64 = ("mps",)
+
 
 class _Error(Metric):
     is_differentiable = False
@@ -18,11 +20,16 @@ class _Error(Metric):
     plot_lower_bound = 0.0
 
     def _add_total(self, name: str, reduction: str = "sum") -> None:
-        self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx=reduction)
+        self.add_state(
+            name, torch.zeros((), dtype=torch.float64, device=_home_of(torch.zeros(()))), dist_reduce_fx=reduction
+        )
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         # Follow the model to a device but not to a dtype: `model.to(torch.bfloat16)` would round the totals.
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), *args, **kwargs)
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(_home_of(fn(torch.zeros((), dtype=torch.float32, device=tensor.device))))
+
+        return super()._apply(move, *args, **kwargs)
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot one value or a history of them (default: the current value). Returns the figure and the axes."""
@@ -34,7 +41,12 @@ def _magnitudes(values: Tensor) -> Tensor:
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.detach().to(torch.promote_types(values.dtype, torch.float64))
+    return values.detach().to(_home_of(values)).to(torch.promote_types(values.dtype, torch.float64))
+
+
+def _home_of(tensor: Tensor) -> torch.device:
+    """Where the totals of ``tensor`` can be kept in float64."""
+    return torch.device("cpu") if tensor.device.type in _WITHOUT_FLOAT64 else tensor.device
 
 
 class RelativeL2Error(_Error):

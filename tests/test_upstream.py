@@ -74,7 +74,7 @@ def test_private_names_exist(owners):
 
 def test_autograd_nodes_keep_their_names(owners):
     compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")(owners.tensor).grad_fn
-    assert type(owners.batch_norm).__name__ == torch_private.BATCH_NORM_NODE
+    assert type(owners.batch_norm).__name__ in torch_private.BATCH_NORM_NODES
     assert type(owners.layer_norm).__name__ == torch_private.LAYER_NORM_NODE
     assert type(owners.attention).__name__ == torch_private.CPU_ATTENTION_NODE
     assert type(compiled).__name__ == torch_private.COMPILED_NODE

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from pytorch_lightning import LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_inputgrad._adapters import loop
 from lightning_inputgrad._adapters.options import STAGES, HasOptions, Inputs, Options
 from lightning_inputgrad._adapters.packages import AnyCallback
-from lightning_inputgrad._adapters.scope import EvaluationScope
+from lightning_inputgrad._adapters.participants import participants
+from lightning_inputgrad._adapters.scope import check_options
 from lightning_inputgrad._core.mode import refuse_sharded
 
 
@@ -16,7 +18,7 @@ class InputGradCallback(HasOptions, AnyCallback):
 
     Args:
         inputs: Batch entries to hand over as fresh leaves that require grad, after cast and device transfer: ``True``
-            for every floating-point tensor, or a key, index or attribute name, or a list of them.
+            for every floating-point tensor, or a key, index, attribute name or dotted path, or a list of them.
         keep_trainable: Glob patterns of parameter names to leave unfrozen. Their pending ``.grad`` is put back.
         stages: Where to act. ``"validate"`` includes the sanity check and validation inside ``fit``.
 
@@ -32,15 +34,14 @@ class InputGradCallback(HasOptions, AnyCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if scope := self._scope(trainer):
+        if self._acts_for_all(trainer) and (acting := list(participants(trainer))):
             refuse_sharded(type(trainer.strategy))
-            scope.attach()
+            loop.attach(trainer, acting)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in `setup`: the module may build its layers after that.
-        if scope := self._scope(trainer):
-            scope.check()
+        check_options(trainer)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -53,9 +54,6 @@ class InputGradCallback(HasOptions, AnyCallback):
     def _acts_for_all(self, trainer: Trainer) -> bool:
         return HasOptions.on(trainer)[0] is self
 
-    def _scope(self, trainer: Trainer) -> EvaluationScope | None:
-        return EvaluationScope.of(trainer) if self._acts_for_all(trainer) else None
-
     def _detach(self, trainer: Trainer) -> None:
         if self._acts_for_all(trainer):
-            EvaluationScope.detach(trainer)
+            loop.detach(trainer)

@@ -1,49 +1,166 @@
 """Setting up a loop's loaders with exact shards, which may be empty."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import math
+from collections import UserList
+from functools import partial
 from typing import Any
 
+from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_inputgrad._adapters.scope import EvaluationScope
+from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.options import RankOptions
+from lightning_inputgrad._ranks.plan import Plan, Rules
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
-from lightning_inputgrad._ranks.samplers import exact_shard, with_samplers
+from lightning_inputgrad._ranks.samplers import Source, copy_with, distributed_sampler_of, source_of, with_samplers
 from lightning_inputgrad._upstream import lightning_private
-from lightning_inputgrad._utils.patching import patched, replaced
+from lightning_inputgrad._utils.notes import add_note
+from lightning_inputgrad._utils.patching import replaced
+from lightning_inputgrad._utils.seeding import cpu_states
+
+_NO_BATCH_NOTE = (
+    "This rank had no batch, because there are too few for all ranks. Collect the results of all ranks with "
+    "`lightning_inputgrad.gather(items)`, which takes an empty list too, or pass `exact_sharding=False` to the "
+    "strategy."
+)
 
 
-def setup_shards(scope: EvaluationScope, rendezvous: Rendezvous, exact: bool, setup_data: Callable[[], None]) -> None:
-    """Run the loop's ``setup_data``, so that afterwards either every rank runs the loop or none does."""
-    trainer, predicting = scope.trainer, scope.stage == "predict"
+class Loaders(Participant):
+    """Plans the shards anew for each run, and sees to it that either every rank runs the loop or none does."""
 
-    def prepare(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-            return stock(loader, *args, **kwargs)
-        shard = exact_shard(loader, rendezvous, split=lightning_private.injects_samplers(trainer), keep_last=predicting)
-        if predicting and shard.batch_sampler is not None:
-            return with_samplers(
-                shard, batch_sampler=lightning_private.recording_batch_sampler(scope.loop, shard.batch_sampler)
+    def __init__(self, trainer: Trainer, rendezvous: Rendezvous, options: RankOptions) -> None:
+        super().__init__(trainer)
+        self._rendezvous, self._options = rendezvous, options
+        self._splits = lightning_private.injects_samplers(trainer)
+        self._is_setting_up = self._is_running = self._had_batch = False
+        # This rank's true counts, and those that Lightning is shown where it decides what all ranks do.
+        self._counts: list[float] = []
+        self._nonzero_counts: list[float] = []
+        self.plan: Plan | None = None
+
+    @property
+    def limit(self) -> float:
+        return getattr(self.trainer, f"limit_{'val' if self.stage == 'validate' else self.stage}_batches")
+
+    def around_run(self, proceed: Proceed) -> Any:
+        self._had_batch = False
+        with replaced(self, "_is_running", True):
+            return proceed()
+
+    def around_setup_data(self, proceed: Proceed) -> None:
+        counts = lightning_private.batch_counts(self.loop)
+        if len(counts) == len(self._counts):
+            counts[:] = self._counts
+        allowance = replaced(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+        with allowance, replaced(self, "_is_setting_up", True):
+            proceed()
+        counts = lightning_private.batch_counts(self.loop)
+        states = cpu_states() if self._rendezvous.rank == 0 else None
+        notes = self._rendezvous.meet("the end of the loaders' set-up", (len(counts), states))
+        if len({number for number, _ in notes}) > 1:
+            raise RankSyncError(
+                f"The ranks have different numbers of evaluation loaders: {[number for number, _ in notes]}. "
+                "Return the same number on each; a loader may be empty."
             )
-        return shard
+        if counts and self._options.exact_sharding:
+            self._plan(counts, notes[0][1])
+        self._counts = list(counts)
+        everyones = self._rendezvous.meet("the counting of batches", self._counts)
+        self._check_cycles(everyones)
+        # On a rank that expects no batch, Lightning skips the loop and `ModelCheckpoint` saves at another time.
+        counts[:] = self._nonzero_counts = [
+            own or int(any(all_)) for own, *all_ in zip(counts, *everyones, strict=True)
+        ]
 
-    with ExitStack() as stack:
-        stack.enter_context(
-            replaced(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+    def around_prepare_loader(self, proceed: Proceed, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        if not (self._is_setting_up and self._options.exact_sharding and is_indexed):
+            return proceed(loader, *args, **kwargs)
+        if earlier := source_of(loader):  # a `CombinedLoader` keeps the shards of an earlier call
+            loader = earlier.loader
+        is_predicting, rendezvous = self.stage == "predict", self._rendezvous
+        has_own_sampler = distributed_sampler_of(loader) is not None
+        if self._splits and not has_own_sampler:
+            self._check_layout()
+        if self._splits or has_own_sampler:
+            loader = Source(
+                loader, rendezvous.rank, rendezvous.world_size, self._options.ordered, is_predicting
+            ).shard()
+        elif is_predicting and getattr(loader.batch_sampler, "drop_last", False):
+            loader = with_samplers(loader, batch_sampler=copy_with(loader.batch_sampler, drop_last=False))
+        if is_predicting and (batches := loader.batch_sampler) is not None:
+            batches = batches if hasattr(batches, "__dict__") else UserList(batches)
+            return with_samplers(loader, batch_sampler=lightning_private.recording_batch_sampler(self.loop, batches))
+        return loader
+
+    def around_reset(self, proceed: Proceed) -> None:
+        if self._is_running:
+            lightning_private.batch_counts(self.loop)[:] = self._counts
+        proceed()
+
+    def around_start_hooks(self, proceed: Proceed) -> None:
+        proceed()
+        own = self.plan.digests() if self.plan else {}
+        for theirs in self._rendezvous.meet("the splitting of the loaders", own):
+            for name, _ in sorted(own.items() ^ theirs.items()):
+                raise RankSyncError(
+                    f"The {name} yields different indices on different ranks, so splitting it would lose samples. If "
+                    "each rank already has its own shard, pass `Trainer(use_distributed_sampler=False)`. Otherwise "
+                    "seed its generator alike on every rank."
+                )
+
+    def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        self._had_batch = True
+        return proceed(*args, **kwargs)
+
+    def around_epoch_end(self, proceed: Proceed) -> Any:
+        try:
+            return proceed()
+        except Exception as error:
+            if not self._had_batch and not isinstance(error, RankSyncError):
+                add_note(error, _NO_BATCH_NOTE)
+            raise
+
+    def around_end_hooks(self, proceed: Proceed) -> None:
+        if self.trainer.state.fn == "fit":
+            lightning_private.batch_counts(self.loop)[:] = self._nonzero_counts
+        proceed()
+
+    def _plan(self, counts: list[float], states: list[Any]) -> None:
+        trainer, rendezvous = self.trainer, self._rendezvous
+        loaders, mode = lightning_private.combined(self.loop)
+        sources = list(map(source_of, loaders))
+        for source in filter(None, sources):
+            source.set_epoch(trainer.current_epoch)
+        rules = Rules(
+            rendezvous.rank,
+            rendezvous.world_size,
+            self._options.ordered,
+            streams_are_shared=self._splits,
+            limit=self.limit,
+            apply_limit=partial(lightning_private.limited, self.loop, limit=self.limit),
+            most_batches=trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf,
         )
-        if exact:
-            stack.enter_context(
-                patched(lightning_private.data_connector(trainer), lightning_private.PREPARE_LOADER, prepare)
+        # In `fit`, the generators are training's or are thrown away after the run.
+        self.plan = Plan(sources, mode, rules, states, advance=trainer.state.fn != "fit")
+        counts[:] = [self.plan.counts[source] if source else own for source, own in zip(sources, counts, strict=True)]
+
+    def _check_layout(self) -> None:
+        asked = dict(self.trainer.distributed_sampler_kwargs or {})
+        usual = {"num_replicas": self._rendezvous.world_size, "rank": self._rendezvous.rank, "drop_last": False}
+        if any(asked.get(name, value) != value for name, value in usual.items()):
+            raise ValueError(
+                f"The strategy's `distributed_sampler_kwargs` are {asked}, but exact shards give each rank samples of "
+                "its own and drop none. Pass `exact_sharding=False` to the strategy to use yours."
             )
-        setup_data()
 
-    limits = lightning_private.batch_limits(scope.loop, scope.stage)
-    everyones = rendezvous.meet("the end of the loaders' set-up", limits)
-    if len(set(map(len, everyones))) > 1:
-        raise RankSyncError(
-            f"The ranks have different numbers of evaluation loaders: {[len(own) for own in everyones]}. "
-            "Return the same number on each; a loader may be empty."
-        )
-    for index, planned in enumerate(zip(*everyones, strict=True)):
-        if any(planned) and not limits[index]:
-            limits[index] = 1  # Lightning skips the loop, hooks and all, on a rank that expects no batch
+    def _check_cycles(self, everyones: list[list[float]]) -> None:
+        if lightning_private.combined(self.loop).mode == "max_size_cycle" and all(
+            map(any, zip(*everyones, strict=True))
+        ):
+            for rank, counts in enumerate(everyones):
+                if any(counts) and not all(counts):
+                    raise RankSyncError(
+                        f"Loader {counts.index(0)} of a `max_size_cycle` loader is empty on rank {rank}, which would "
+                        "then skip its share of the others. Give every rank a batch of it, or use the mode `max_size`."
+                    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytorch_lightning import Trainer
 
@@ -21,6 +22,24 @@ class Options:
     @classmethod
     def parse(cls, inputs: Inputs, keep_trainable: str | Iterable[str], stages: str | Iterable[str]) -> "Options":
         return cls(_parse_inputs(inputs), parse_patterns(keep_trainable), _parse_stages(stages))
+
+
+class RankOptions(NamedTuple):
+    """What only the strategy takes."""
+
+    exact_sharding: bool = True
+    ordered: bool = False
+    stop_at_shortest: bool = False
+
+    def check(self) -> None:
+        for name, value in self._asdict().items():
+            if not isinstance(value, bool):
+                raise TypeError(f"Expected `{name}` to be True or False, but got {value!r}.")
+        if self.ordered and not self.exact_sharding:
+            raise ValueError(
+                "`ordered=True` runs each batch of one process once, and `exact_sharding=False` pads the shards. "
+                "Remove one of the two options."
+            )
 
 
 class HasOptions:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
@@ -49,29 +50,54 @@ def kept_parameters(
     return kept
 
 
-@contextmanager
-def frozen(module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> Iterator[None]:
-    """Freeze all parameters but those in ``patterns``; put every flag and pending gradient back afterwards."""
-    kept = kept_parameters(module, patterns, wrapper)
-    before = [(parameter, parameter.requires_grad, parameter.grad) for parameter in module.parameters()]
-    try:
-        with ExitStack() as hooks:
-            for parameter, trainable, _ in before:
+@dataclass
+class Thawed:
+    """How a parameter would be without us."""
+
+    parameter: nn.Parameter
+    requires_grad: bool
+    grad: Tensor | None
+
+
+class Freeze:
+    """Freezes all parameters but those in ``patterns``, and puts every flag and pending gradient back afterwards."""
+
+    def __init__(self, module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> None:
+        self._module, self._patterns, self._wrapper = module, patterns, wrapper
+        self._hooks = ExitStack()
+        self._hidden: set[int] = set()
+        self.thawed: dict[int, Thawed] = {}
+
+    def __enter__(self) -> "Freeze":
+        kept = kept_parameters(self._module, self._patterns, self._wrapper)
+        self.thawed = {id(own): Thawed(own, own.requires_grad, own.grad) for own in self._module.parameters()}
+        with ExitStack() as undo:
+            undo.push(self)
+            for thawed in self.thawed.values():
                 # Frozen parameters give up their gradient too: attack and saliency code calls `zero_grad()`.
-                parameter.grad = None
-                if parameter not in kept:
-                    parameter.requires_grad = False  # lazy parameters refuse the method `requires_grad_`
-                elif trainable and wrapper is not None:
-                    hooks.enter_context(_hidden_from_reducer(parameter))
-            yield
-    finally:
-        for parameter, trainable, gradient in before:
-            parameter.requires_grad = trainable
-            parameter.grad = gradient
+                thawed.parameter.grad = None
+                if thawed.parameter not in kept:
+                    thawed.parameter.requires_grad = False  # lazy parameters refuse the method `requires_grad_`
+                self.keep_from_ddp(thawed.parameter)
+            undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hooks.close()
+        for thawed in self.thawed.values():
+            thawed.parameter.requires_grad = thawed.requires_grad
+            thawed.parameter.grad = thawed.grad
+        self.thawed = {}
+
+    def keep_from_ddp(self, parameter: nn.Parameter) -> None:
+        """See to it that DDP does not take a backward pass into an unfrozen parameter for training."""
+        if self._wrapper is not None and parameter.requires_grad and id(parameter) not in self._hidden:
+            self._hidden.add(id(parameter))
+            self._hooks.enter_context(_hidden_from_reducer(parameter, self._wrapper))
 
 
 @contextmanager
-def _hidden_from_reducer(parameter: nn.Parameter) -> Iterator[None]:
+def _hidden_from_reducer(parameter: nn.Parameter, wrapper: DistributedDataParallel) -> Iterator[None]:
     """Take ``.grad`` away for the moment in which DDP's hook looks at it.
 
     Otherwise DDP notes the parameter as used, and fails in the next training step that leaves it without a gradient.
@@ -79,6 +105,12 @@ def _hidden_from_reducer(parameter: nn.Parameter) -> Iterator[None]:
     held: list[Tensor | None] = []
 
     def hide(_: Tensor) -> None:
+        if wrapper.static_graph:
+            raise RuntimeError(
+                "A hook has unfrozen a parameter, and `backward()` has reached it in evaluation. With "
+                "`static_graph=True` the ranks' weights would drift apart. Use `torch.autograd.grad`, or remove "
+                "that option."
+            )
         held.append(parameter.grad)
         parameter.grad = None
 

@@ -1,14 +1,17 @@
-"""Steering eval mode away from kernels that cannot be differentiated."""
+"""Steering eval mode away from kernels that cannot be differentiated, or not safely with frozen weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_inputgrad._utils.patching import patched, replaced
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.graph import no_second_derivative, nodes_behind, refusing_derivative
+from lightning_inputgrad._utils.patching import SharedSetting, patched, replaced
 
 
 @contextmanager
@@ -16,18 +19,49 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
     """Keep derivatives that worked in training working in eval mode with frozen weights."""
     with ExitStack() as stack:
         # Frozen transformer layers would take an inference-only path.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+        _switch(stack, torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False)
         if all(parameter.device.type == "cpu" for parameter in module.parameters()):
             # On a CPU only dropout keeps attention off the fused kernel, which has no second derivative.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        else:
+            # If only the mask requires grad, this kernel's backward reads a buffer that its forward did not write.
+            cuda = torch.backends.cuda
+            _switch(stack, cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp, False)
+            _switch(stack, cuda.math_sdp_enabled, cuda.enable_math_sdp, True)
         for child in module.modules():
             if isinstance(child, nn.RNNBase):
                 stack.enter_context(patched(child, "forward", _without_cudnn))
+            elif hasattr(child, "weight_ih_l0"):  # a scripted RNN, whose calls do not pass through Python
+                stack.enter_context(replaced(torch.backends.cudnn, "enabled", False))
+        stack.enter_context(_GUARDED_COMPILED_CODE)
         yield
+
+
+def _switch(stack: ExitStack, read: Callable[[], bool], write: Callable[[bool], object], value: bool) -> None:
+    stack.callback(write, read())
+    write(value)
 
 
 def _without_cudnn(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # cuDNN refuses backward in eval mode, and training mode would turn dropout on.
     with replaced(torch.backends.cudnn, "enabled", False):
         return forward(*args, **kwargs)
+
+
+@contextmanager
+def _refusing_compiled(outputs: tuple) -> Iterator[None]:
+    """Torch refuses a second derivative through compiled code only if a weight in it requires grad."""
+    tensors = [output for output in outputs if isinstance(output, Tensor)]
+
+    def refuse(gradients: tuple, _: tuple) -> tuple:
+        message = no_second_derivative(torch_private.COMPILED_NODE)
+        return tuple(refusing_derivative(message, gradient, *tensors) for gradient in gradients)
+
+    with ExitStack() as hooks:
+        for node in nodes_behind(*tensors) if torch_private.has_compiled_backward() else ():
+            if type(node).__name__ == torch_private.COMPILED_NODE:
+                hooks.enter_context(node.register_hook(refuse))
+        yield
+
+
+_GUARDED_COMPILED_CODE = SharedSetting(partial(torch_private.around_recorded_backward, _refusing_compiled))

@@ -42,7 +42,7 @@ class GraphReleaser:
 
     def release(self) -> None:
         for metric in self._metrics:
-            for name in (*torchmetrics_private.state_defaults(metric), *torchmetrics_private.CACHED_RESULTS):
+            for name in torchmetrics_private.tensor_attributes(metric):
                 state = getattr(metric, name)
                 if isinstance(state, list):
                     self._release_new_items((id(metric), name), state)

@@ -1,15 +1,21 @@
 """``input_grad_mode``: evaluation with input derivatives in plain PyTorch and Fabric."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._core.freezing import frozen, parse_patterns
+from lightning_inputgrad._core.freezing import Freeze, parse_patterns
+from lightning_inputgrad._core.hook_view import HookView
 from lightning_inputgrad._core.kernels import differentiable_kernels
 from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.containers import map_tensors
+from lightning_inputgrad._utils.notes import add_note
 from lightning_inputgrad._utils.patching import patched
 
 # By name, because these classes belong to optional packages or to some versions only.
@@ -22,6 +28,12 @@ _SHARDED = {
     "ModelParallelStrategy",
     "XLAFSDPStrategy",
 }
+_NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
+_FROZEN_NOTE = (
+    "lightning_inputgrad has frozen the parameters, so only what is computed from a marked tensor has a graph. Mark "
+    "the input with `inputs=` or `requires_grad_()`. For a derivative by a parameter, or by an activation that comes "
+    "from integers such as tokens, name that layer in `keep_trainable`."
+)
 
 
 @contextmanager
@@ -49,11 +61,15 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
     for kind in {type(child) for child in model.modules()}:
         refuse_sharded(kind)
     with ExitStack() as stack:
+        stack.enter_context(HookView.hidden())
         stack.callback(remember_modes(model))
         slots = torch_private.child_slots(model)
         module, wrapper = _without_ddp(slots.get(torch_private.FABRIC_CHILD, model))
         stack.enter_context(input_gradients(module, parse_patterns(keep_trainable), wrapper))
         model.eval()
+        if wrapper is not None and wrapper.device_ids:
+            device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+            stack.enter_context(patched(module, "forward", partial(_on_device, device)))
         if torch_private.FABRIC_CHILD in slots:
             stack.callback(slots.update, dict(slots))
             slots[torch_private.FABRIC_CHILD], module = module, model
@@ -67,10 +83,20 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
 @contextmanager
 def input_gradients(
     module: nn.Module, patterns: tuple[str, ...], wrapper: DistributedDataParallel | None
-) -> Iterator[None]:
+) -> Iterator[Freeze]:
     """What the context manager, the callback and the strategy all do to a module."""
-    with frozen(module, patterns, wrapper), differentiable_kernels(module):
-        yield
+    with Freeze(module, patterns, wrapper) as freeze, differentiable_kernels(module):
+        try:
+            yield freeze
+        except RuntimeError as error:
+            if lacks_graph(error):
+                add_note(error, _FROZEN_NOTE)
+            raise
+
+
+def lacks_graph(error: BaseException) -> bool:
+    """Whether this is one of torch's complaints about a tensor that requires no grad."""
+    return isinstance(error, RuntimeError) and bool(_NO_GRAPH.search(str(error)))
 
 
 def remember_modes(module: nn.Module) -> Callable[[], None]:
@@ -101,3 +127,9 @@ def _without_ddp(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel |
     if isinstance(uncompiled, DistributedDataParallel):
         return uncompiled.module, uncompiled
     return model, None
+
+
+def _on_device(device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # The DDP wrapper that we bypass would have moved them.
+    args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(device))
+    return forward(*args, **kwargs)

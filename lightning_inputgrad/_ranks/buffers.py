@@ -4,22 +4,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_inputgrad._ranks.gathering import gather_objects
 from lightning_inputgrad._upstream import torch_private
 
 
+def shared_buffers(module: nn.Module, wrapper: DistributedDataParallel | None) -> dict[str, Tensor]:
+    """Those that DDP itself keeps equal. Of the others only running statistics, as the rest may differ on purpose."""
+    is_all = wrapper is not None and wrapper.broadcast_buffers
+    buffers = dict(module.named_buffers()) if is_all else torch_private.running_statistics(module)
+    ignored = () if wrapper is None else wrapper.parameters_to_ignore
+    return {
+        name: buffer
+        for name, buffer in buffers.items()
+        if name not in ignored and not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided
+    }
+
+
 @contextmanager
-def buffers_of_rank_zero(wrapper: DistributedDataParallel) -> Iterator[None]:
+def buffers_of_rank_zero(buffers: dict[str, Tensor], group: "dist.ProcessGroup") -> Iterator[None]:
     """Give every rank the buffers that a checkpoint would hold, then return its own so that training is unchanged."""
-    buffers = _shared_buffers(wrapper)
-    received = [buffer.detach().clone(memory_format=torch.contiguous_format) for buffer in buffers]
+    forms = gather_objects("the sharing of buffers", {name: (own.shape, own.dtype) for name, own in buffers.items()})
+    first, *others = (forms[rank] for rank in dist.get_process_group_ranks(group))
+    alike = [buffers[name] for name, form in first.items() if all(other.get(name) == form for other in others)]
+    received = [buffer.detach().clone(memory_format=torch.contiguous_format) for buffer in alike]
     if received:
-        torch_private.broadcast_coalesced(received, wrapper.process_group)
+        torch_private.broadcast_coalesced(received, group)
     lent = [
         (buffer.detach(), buffer.detach().clone(), theirs)
-        for buffer, theirs in zip(buffers, received, strict=True)
+        for buffer, theirs in zip(alike, received, strict=True)
         if not torch.equal(buffer, theirs)
     ]
     del received
@@ -31,13 +47,3 @@ def buffers_of_rank_zero(wrapper: DistributedDataParallel) -> Iterator[None]:
         for buffer, own, theirs in lent:
             if torch.equal(buffer, theirs):  # what evaluation wrote on purpose stays
                 buffer.copy_(own)
-
-
-def _shared_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
-    shared = []
-    for name, buffer in wrapper.module.named_buffers():
-        owner, _, local_name = name.rpartition(".")
-        is_saved = local_name not in torch_private.unsaved_buffer_names(wrapper.module.get_submodule(owner))
-        if name not in wrapper.parameters_to_ignore and (is_saved or wrapper.broadcast_buffers):
-            shared.append(buffer)
-    return shared

@@ -30,14 +30,13 @@ def merge_totals(reduction: str, totals: Sequence[tuple[float, int, torch.dtype]
 
 def local_states(metric: Metric) -> States | None:
     """A metric's states, ready to be sent, or ``None`` if this rank has not added to them."""
-    states = {name: getattr(metric, name) for name in torchmetrics_private.state_defaults(metric)}
-    if not metric.update_called and all(
-        _is_default(states[name], default) for name, default in torchmetrics_private.state_defaults(metric).items()
-    ):
+    own = torchmetrics_private.states_of(metric)
+    if not metric.update_called and all(_is_default(state.value, state.default) for state in own):
         return None
-    for name, reduction in torchmetrics_private.state_reductions(metric).items():
-        if reduction is dim_zero_cat and isinstance(states[name], list) and states[name]:
-            states[name] = [dim_zero_cat(states[name])]
+    states = {
+        name: [dim_zero_cat(value)] if reduction is dim_zero_cat and isinstance(value, list) and value else value
+        for name, value, _, reduction in own
+    }
     # Copies, because a pickled view takes its whole storage along.
     return map_tensors(states, lambda tensor: tensor.detach().to("cpu", copy=True))
 
@@ -47,7 +46,7 @@ def load_merged_states(metric: Metric, gathered: Sequence[States | None]) -> Non
     filled = [states for states in gathered if states is not None]
     if not filled:
         return
-    for name, reduction in torchmetrics_private.state_reductions(metric).items():
+    for name, _, _, reduction in torchmetrics_private.states_of(metric):
         parts = [states[name] for states in filled]
         is_list = isinstance(parts[0], list)
         if not (is_list and metric.compute_on_cpu):

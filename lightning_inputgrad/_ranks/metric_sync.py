@@ -8,9 +8,11 @@ from typing import Any
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_inputgrad._ranks.gathering import gather_objects
 from lightning_inputgrad._ranks.merging import States, load_merged_states, local_states
-from lightning_inputgrad._ranks.rendezvous import Rendezvous, gather_objects
+from lightning_inputgrad._ranks.rendezvous import Rendezvous
 from lightning_inputgrad._upstream import torchmetrics_private
+from lightning_inputgrad._upstream.torchmetrics_private import SYNC_STATES
 from lightning_inputgrad._utils.patching import Patch, patched
 
 Gather = Callable[[Metric], list[States | None]]
@@ -37,7 +39,7 @@ class MetricSync:
                 self.metrics[name], self._names[id(metric)] = metric, name
                 self._initial_updates[name] = 0 if new else metric.update_count
                 wrapper = partial(_sync, metric, self._gather)
-                self._overrides.enter_context(patched(metric, torchmetrics_private.SYNC_STATES, wrapper))
+                self._overrides.enter_context(patched(metric, SYNC_STATES, wrapper))
 
     def name_of(self, metric: Metric) -> str | None:
         return self._names.get(id(metric))
@@ -70,11 +72,9 @@ class MetricSync:
         """Leave the exact sync on these metrics for good: the stock one would hang on their uneven states."""
         for name in self.metrics.keys() & names:
             metric = self.metrics[name]
-            if not isinstance(getattr(metric, torchmetrics_private.SYNC_STATES), Patch):
-                wrapper = partial(_sync, metric, _gather_unguarded)
-                vars(metric)[torchmetrics_private.SYNC_STATES] = Patch(
-                    metric, torchmetrics_private.SYNC_STATES, wrapper
-                )
+            if not isinstance(getattr(metric, SYNC_STATES), Patch):
+                wrapper = partial(_sync, metric, _gather_later)
+                vars(metric)[SYNC_STATES] = Patch(metric, SYNC_STATES, wrapper)
 
     def _gather(self, metric: Metric) -> list[States | None]:
         if id(metric) in self._gathered:
@@ -86,15 +86,15 @@ def _parts(metric: Metric) -> list[Metric]:
     return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
-def _gather_unguarded(metric: Metric) -> list[States | None]:
-    return gather_objects(local_states(metric))
+def _gather_later(metric: Metric) -> list[States | None]:
+    return gather_objects("`compute()` of a metric", local_states(metric))
 
 
 def _sync(
     metric: Metric, gather: Gather, original: Callable[..., None], dist_sync_fn: Any = None, process_group: Any = None
 ) -> None:
-    is_stock = getattr(type(metric), torchmetrics_private.SYNC_STATES).__module__.startswith("torchmetrics.")
-    if not is_stock or dist_sync_fn not in (None, gather_all_tensors) or process_group or metric.process_group:
+    has_own_gather = dist_sync_fn not in (None, gather_all_tensors)
+    if has_own_gather or process_group or metric.process_group or torchmetrics_private.has_own_sync(metric):
         original(dist_sync_fn, process_group=process_group)  # the user has chosen how this metric syncs
-    elif torchmetrics_private.state_defaults(metric):
+    elif torchmetrics_private.states_of(metric):
         load_merged_states(metric, gather(metric))

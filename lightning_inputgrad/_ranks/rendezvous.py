@@ -4,31 +4,30 @@ A rank that waits in a collective can be told nothing, so ranks first meet in th
 all of them are known to be on their way into the same one. This works alike on every backend.
 """
 
-import logging
 import pickle
-import threading
 import time
-import traceback
-import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._ranks.board import EMPTY, TICK_SECONDS, Board, StoreLost
+from lightning_inputgrad._ranks.watchdog import Clock, Failure, Heartbeat, Position, Watchdog, named
 
-_log = logging.getLogger("lightning_inputgrad")
 T = TypeVar("T")
 
-_HEARTBEAT_SECONDS = 0.25
 _LONGEST_POLL_SECONDS = 0.02
 # Long, because native code that holds the GIL also silences the heartbeat.
-_PRESUMED_DEAD_SECONDS = 60.0
-# How long a failing rank stays for the others to read its error: the store ends with rank 0.
-_LINGER_SECONDS = 3.0
-_NOTHING = pickle.dumps(None)
+PRESUMED_DEAD_SECONDS = 60.0
+_FAREWELL_SECONDS = 3.0
+_RAW_CALL = (
+    "A likely cause is a raw `torch.distributed` call that not every rank makes, such as one in a step on shards of "
+    "unequal length: use `exact_sharding=False` for those."
+)
 
 
 class RankSyncError(RuntimeError):
@@ -39,191 +38,190 @@ class _RemoteTraceback(Exception):
     """Shows where another rank failed, as the cause of a ``RankSyncError``."""
 
 
-class _Failure(NamedTuple):
-    message: str
-    trace: str = ""
-
-
-def gather_objects(payload: T) -> list[T]:
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, payload)
-    return gathered
-
-
 class Rendezvous:
     """Lets the ranks of the default group wait for each other without ever waiting in vain."""
 
-    def __init__(self, timeout: timedelta) -> None:
+    # The one of the Trainer call that is running, and that of the last call if it failed.
+    current: ClassVar["Rendezvous | None"] = None
+    _failed: ClassVar["Rendezvous | None"] = None
+
+    def __init__(self, timeout: timedelta, device: torch.device) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.position = Position()
         self._timeout = timeout.total_seconds()
-        self._store = torch_private.default_store()
-        self._meetings = self._progress = 0
-        self._failure: _Failure | None = None
-        self._everyone_knows: bool | None = None
-        # Reading a missing key blocks, so each rank creates its keys before it tells the others where they are.
-        prefix = f"inputgrad/{uuid.uuid4().hex}"
-        for key in ("meeting0", "meeting1", "failure"):
-            self._store.set(f"{prefix}/{key}", _NOTHING)  # type: ignore[arg-type]
-        self._store.set(f"{prefix}/heartbeat", "0 0")
-        self._prefixes = gather_objects(prefix)
-        self._closed = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="inputgrad-heartbeat", daemon=True)
-        self._heart.start()
+        self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config() else device
+        self._meetings = 0
+        self._board = Board(patience=min(self._timeout, PRESUMED_DEAD_SECONDS))
+        self._watchdog = Watchdog(self._board, self.position)
+        if Rendezvous._failed is not None:  # all ranks have come this far, so none needs it any more
+            Rendezvous._failed.forget()
+        Rendezvous.current, Rendezvous._failed = self, None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._watchdog.has_stopped
+
+    def all_stopped(self) -> bool:
+        """Whether every rank has raised, so that they can still run collectives while they handle the error."""
+        return bool(self._watchdog.all_stopped()) and not self._watchdog.group_is_broken
 
     def close(self) -> None:
-        self._closed.set()
-        self._heart.join(_LINGER_SECONDS)
+        Rendezvous.current = None
+        if self.has_stopped:
+            Rendezvous._failed = self  # its watchdog goes on telling the others that this rank is alive
+            return
+        self._watchdog.retire()
+        with suppress(StoreLost):
+            self._board.ask(partial(self._board.count, "done", 1))
+            # Rank 0 must not leave with the store while another rank still reads it.
+            deadline = time.monotonic() + _FAREWELL_SECONDS
+            for _ in _polls() if self.rank == 0 else ():
+                if self._board.ask(self._erase_if_done) or time.monotonic() > deadline:
+                    break
+        self._watchdog.dismiss()
 
     def advance(self) -> None:
         """Note progress, and raise if another rank has failed. Does no I/O."""
-        self._progress += 1
-        self._raise_if_failed()
+        self.position.progress += 1
+        self.raise_if_failed()
 
-    def meet(self, purpose: str, note: Any = None) -> list[Any]:
-        """Wait until all ranks are here for the same ``purpose``, and return the small ``note`` of each."""
+    def note_call(self, purpose: str) -> None:
+        """Note a collective that this rank enters now."""
+        self.position.calls += 1
+        self.position.last_call = purpose
         self.advance()
+
+    def meet(self, purpose: str, note: Any = None, patient: bool = False) -> list[Any]:
+        """Wait until all ranks are here for the same ``purpose``, and return the small ``note`` of each.
+
+        A ``patient`` meeting never calls a rank stalled. It returns nothing instead, and leaves it to the backend.
+        """
+        self.note_call(purpose)
         self._meetings += 1
         try:
-            arrivals = self._await_arrivals(purpose, note)
-        except RankSyncError:
-            raise
-        except RuntimeError as error:
-            self._raise_if_failed()
-            raise RankSyncError(_store_lost(error)) from error
+            arrivals = self._await_arrivals(purpose, note, patient)
+        except StoreLost as error:
+            self.raise_if_failed()
+            raise RankSyncError(str(error)) from None
         purposes = [purpose for purpose, _ in arrivals]
         if len(set(purposes)) > 1:
             raise RankSyncError(_mismatch(purposes))
         return [note for _, note in arrivals]
 
-    def gather(self, purpose: str, payload: T) -> list[T]:
+    def gather(self, purpose: str, payload: T, patient: bool = False) -> list[T]:
         """Like ``meet``, for a payload of any size, through a collective."""
-        self.meet(purpose)
-        return gather_objects(payload)
+        # Before the meeting, so that a payload that cannot be sent ends every rank.
+        data = bytearray(pickle.dumps(payload))
+        while not (sizes := self.meet(purpose, len(data), patient)):
+            self._meetings -= 1  # the sizes are needed, so wait on at the same meeting
+            self.position.calls -= 1
+        data.extend(bytes(max(sizes) - len(data)))
+        own = torch.frombuffer(data, dtype=torch.uint8).to(self._device)
+        parts = [torch.empty_like(own) for _ in sizes]
+        self._await_work(dist.all_gather(parts, own, async_op=True), purpose)
+        del data, own
+        return [pickle.loads(parts.pop(0)[:size].cpu().numpy().data) for size in sizes]
 
-    def report(self, error: BaseException) -> bool:
-        """Tell the other ranks about ``error``. Returns whether all of them have stopped too."""
-        if self._everyone_knows is None:
-            self._everyone_knows = False
-            with suppress(RuntimeError):  # the store may be gone, and must not hide the error itself
-                self._everyone_knows = self._publish(error)
-        return self._everyone_knows
+    def report(self, error: BaseException, kill_children: Callable[[], None]) -> None:
+        """Tell the other ranks about ``error``."""
+        known = isinstance(error, RankSyncError)
+        self._watchdog.report(Failure(str(error)) if known else Failure.of(error, self.rank), kill_children)
 
-    def _key(self, name: str, rank: int = 0) -> str:
-        return f"{self._prefixes[rank]}/{name}"
-
-    def _read(self, name: str, ranks: Iterable[int]) -> dict[int, bytes]:
-        keys = {rank: self._key(name, rank) for rank in ranks}
-        return dict(zip(keys, self._store.multi_get(list(keys.values())), strict=True))
-
-    def _await_arrivals(self, purpose: str, note: Any) -> list[tuple[str, Any]]:
-        # Two slots are enough: no rank can get more than one meeting ahead.
-        slot = f"meeting{self._meetings % 2}"
-        self._store.set(self._key(slot, self.rank), pickle.dumps((self._meetings, purpose, note)))  # type: ignore[arg-type]
-        arrivals: dict[int, tuple[str, Any]] = {}
-        missing = set(range(self.world_size))
-        watch = _Watch(self._timeout, purpose)
-        pause = 1e-4
-        while True:
-            for rank, raw in self._read(slot, missing).items():
-                arrival = pickle.loads(raw)
-                if arrival is not None and arrival[0] == self._meetings:
-                    arrivals[rank] = arrival[1:]
-            missing -= arrivals.keys()
-            if not missing:
-                return [arrivals[rank] for rank in range(self.world_size)]
-            self._raise_if_failed()
-            if pause == _LONGEST_POLL_SECONDS:
-                watch.check(self._read("heartbeat", missing))
-            time.sleep(pause)
-            pause = min(1.3 * pause, _LONGEST_POLL_SECONDS)
-
-    def _raise_if_failed(self) -> None:
-        if (failure := self._failure) is not None:
+    def raise_if_failed(self) -> None:
+        if (failure := self._watchdog.failure) is not None:
             raise RankSyncError(failure.message) from (_RemoteTraceback(failure.trace) if failure.trace else None)
 
-    def _beat(self) -> None:
-        beats = 0
-        try:
-            while self._failure is None and not self._closed.wait(_HEARTBEAT_SECONDS):
-                beats += 1
-                self._store.set(self._key("heartbeat", self.rank), f"{beats} {self._progress}")
-                self._learn(self._store.get(self._key("failure")))
-        except RuntimeError as error:
-            self._failure = self._failure or _Failure(_store_lost(error))
+    def raise_cause_of(self, error: BaseException) -> None:
+        """If the watchdog has cut a collective short, raise the failure that made it do so."""
+        if self._watchdog.group_is_broken and isinstance(error, RuntimeError) and not isinstance(error, RankSyncError):
+            self.raise_if_failed()
 
-    def _learn(self, raw: bytes) -> None:
-        if self._failure is None and (failure := pickle.loads(raw)) is not None:
-            self._failure = failure
-            # Logged as well as raised: this rank may be blocked, or be killed by its launcher before it prints.
-            _log.error("[rank: %d] %s", self.rank, failure.message)
+    def forget(self) -> None:
+        """Free what a failed call has left."""
+        self._watchdog.retire()
+        with suppress(StoreLost):
+            self._board.ask(partial(self._board.erase, [self.rank]))
+        self._watchdog.dismiss()
 
-    def _publish(self, error: BaseException) -> bool:
-        if isinstance(error, RankSyncError):
-            failure = _Failure(str(error))
-        else:
-            trace = "".join(traceback.format_exception(error))
-            failure = _Failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}", f"\n{trace}")
-        # The first failure wins; later ones are usually its consequences.
-        self._learn(self._store.compare_set(self._key("failure"), _NOTHING, pickle.dumps(failure)))  # type: ignore[arg-type]
-        stopped, deadline = self._store.add(self._key("stopped"), 1), time.monotonic() + _LINGER_SECONDS
-        while stopped < self.world_size and time.monotonic() < deadline:
-            time.sleep(_LONGEST_POLL_SECONDS)
-            stopped = self._store.add(self._key("stopped"), 0)
-        return stopped == self.world_size
+    def _erase_if_done(self) -> bool:
+        if is_done := self._board.count("done") == self.world_size:
+            self._board.erase(range(self.world_size))
+        return is_done
 
+    def _await_arrivals(self, purpose: str, note: Any, patient: bool) -> list[tuple[str, Any]]:
+        # Two slots are enough: no rank can get more than one meeting ahead.
+        board, slot = self._board, f"meeting{self._meetings % 2}"
+        board.ask(partial(board.write, slot, pickle.dumps((self._meetings, purpose, note))))
+        arrivals = {self.rank: (purpose, note)}
+        missing, clock = set(range(self.world_size)) - {self.rank}, Clock()
+        polls = _polls()
+        while missing:
+            is_slow = next(polls)
+            for rank, raw in board.ask(partial(board.read, slot, missing)).items():
+                if raw != EMPTY and (arrival := pickle.loads(raw))[0] == self._meetings:
+                    arrivals[rank] = arrival[1:]
+            if missing := missing - arrivals.keys():
+                self.raise_if_failed()
+                if is_slow and (complaint := self._complaint(missing, clock, purpose)):
+                    if patient:
+                        return []
+                    raise RankSyncError(complaint)
+        return [arrivals[rank] for rank in range(self.world_size)]
 
-class _Watch:
-    """Tells slow ranks from stalled and dead ones by their heartbeats, on this rank's own clock."""
-
-    def __init__(self, timeout: float, purpose: str) -> None:
-        self._timeout, self._purpose = timeout, purpose
-        self._changed: dict[tuple[str, int], tuple[bytes, float]] = {}
-
-    def check(self, heartbeats: dict[int, bytes]) -> None:
+    def _complaint(self, ranks: set[int], clock: Clock, purpose: str) -> str | None:
+        """Tells slow ranks from stalled and dead ones by their heartbeats."""
         dead, stalled = [], []
-        for rank, heartbeat in heartbeats.items():
-            beats, progress = heartbeat.split()
-            if self._unchanged_for(("beats", rank), beats) > _PRESUMED_DEAD_SECONDS:
+        for rank, raw in self._board.ask(partial(self._board.read, "heartbeat", ranks)).items():
+            heartbeat = Heartbeat.parse(raw)
+            if clock.unchanged_for(("beats", rank), heartbeat.beats) > PRESUMED_DEAD_SECONDS:
                 dead.append(rank)
             # Progress becomes visible only with the next heartbeat.
-            if self._unchanged_for(("progress", rank), progress) > self._timeout + _HEARTBEAT_SECONDS:
+            if clock.unchanged_for(("progress", rank), heartbeat.progress) > self._timeout + TICK_SECONDS:
                 stalled.append(rank)
         if dead:
-            raise RankSyncError(
-                f"No sign of life from {_name(dead)} for {_PRESUMED_DEAD_SECONDS:g} s. The process was probably "
+            return (
+                f"No sign of life from {named(dead)} for {PRESUMED_DEAD_SECONDS:g} s. The process was probably "
                 "killed, for example for lack of memory: see its log."
             )
         if stalled:
-            raise RankSyncError(
-                f"No progress on {_name(stalled)} for {self._timeout:g} s, while the others wait at {self._purpose}. "
-                "A likely cause is a raw `torch.distributed` call that not every rank makes, such as one in a step "
-                "on shards of unequal length: use `exact_sharding=False` for those. The process may also have been "
-                "killed. If a single batch or hook really takes this long, raise `sync_timeout`."
+            return (
+                f"No progress on {named(stalled)} for {self._timeout:g} s, while the others wait at {purpose}. "
+                f"{_RAW_CALL} The process may also have been killed. If a single batch or hook really takes this "
+                "long, raise `sync_timeout`."
             )
+        return None
 
-    def _unchanged_for(self, key: tuple[str, int], value: bytes) -> float:
-        now = time.monotonic()
-        if key not in self._changed or self._changed[key][0] != value:
-            self._changed[key] = value, now
-        return now - self._changed[key][1]
+    def _await_work(self, work: Any, purpose: str) -> None:
+        """All ranks have met, but an unmatched collective that did not block may lie ahead of ours in the queue."""
+        deadline, polls = time.monotonic() + self._timeout, _polls()
+        while not work.is_completed():
+            next(polls)
+            # A rank that has failed since has started this collective too, so it can still end well.
+            if time.monotonic() > deadline:
+                self._watchdog.group_is_broken = True
+                raise RankSyncError(
+                    f"All ranks reached {purpose}, but it did not end in {self._timeout:g} s. {_RAW_CALL}"
+                )
+        work.wait()
 
 
-def _name(ranks: Iterable[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in sorted(ranks))
-
-
-def _store_lost(error: BaseException) -> str:
-    return f"Lost contact with the store that rank 0 or its launcher hosts. It was probably killed ({error})."
+def _polls() -> Iterator[bool]:
+    """Yields at once and then after growing pauses, and tells whether those have reached their full length."""
+    pause = 1e-4
+    while True:
+        yield pause == _LONGEST_POLL_SECONDS
+        time.sleep(pause)
+        pause = min(1.3 * pause, _LONGEST_POLL_SECONDS)
 
 
 def _mismatch(purposes: list[str]) -> str:
     places = "; ".join(
-        f"{_name(rank for rank, own in enumerate(purposes) if own == purpose)} reached {purpose}"
+        f"{named(rank for rank, own in enumerate(purposes) if own == purpose)} reached {purpose}"
         for purpose in dict.fromkeys(purposes)
     )
     return (
         f"The ranks did not reach the same collective: {places}. Every rank must make the same calls with the same "
         "shapes, and exact shards differ in length. Reduce with `self.log` or a torchmetrics metric, or collect "
-        "locally and call `torch.distributed.all_gather_object` once at epoch end, or pass `exact_sharding=False` to "
+        "locally and call `lightning_inputgrad.gather` on every rank at epoch end, or pass `exact_sharding=False` to "
         "the strategy to pad the shards."
     )

@@ -1,55 +1,34 @@
-"""Shards of a data loader that hold each sample once.
-
-The samplers here report the padded length and yield no padding. Lightning then plans the same loop on every rank, and
-an empty rank still runs its hooks.
-"""
+"""Listing what a map-style loader draws, and standing in for its samplers with one rank's share of that."""
 
 import copy
-import hashlib
-import math
 import warnings
-from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.seeding import seeded
+from lightning_inputgrad._utils.seeding import cpu_states, drawing_from
 
 # Their `DistributedSampler`s repeat samples at the end and deal them out in turn.
 _ROUND_ROBIN_PACKAGES = {"torch", "lightning", "lightning_fabric", "pytorch_lightning"}
+# A sampler that draws more than this, and more than this many times its data set, is taken for endless.
+_ENDLESS_DRAWS, _ENDLESS_PASSES = 1_000_000, 20
+# The length until there is a plan. No `limit_*_batches` leaves nothing of it.
+_UNPLANNED = 2**31
 
 
-def exact_shard(loader: DataLoader, rendezvous: Rendezvous, split: bool, keep_last: bool) -> DataLoader:
-    """A loader that yields this rank's samples of ``loader``, which is left as it is.
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
 
-    Args:
-        loader: A loader over a map-style data set.
-        rendezvous: Used to check that all ranks split the same samples.
-        split: Whether to split a loader that has no ``DistributedSampler``.
-        keep_last: Whether to overrule ``drop_last``, as Lightning does in prediction.
-    """
-    batches: Any = loader.batch_sampler
-    source: Any = loader.sampler if batches is None else getattr(batches, "sampler", None)
-    if isinstance(loader.sampler, _Shard):  # a `CombinedLoader` keeps the shards of an earlier call
-        return loader
-    if keep_last and getattr(batches, "drop_last", False):
-        batches = _copy_with(batches, drop_last=False)
-    sampler: _Shard
-    if isinstance(source, DistributedSampler):
-        sampler = _Unpadded(source)
-    elif not split:
-        return with_samplers(loader, batch_sampler=batches)
-    elif batches is None or type(batches) is BatchSampler:
-        sampler = _Dealt(source, rendezvous)
-    else:
-        # Only a custom batch sampler knows which samples may share a batch, so its batches are dealt out whole.
-        sampler = _Dealt(batches, rendezvous)
-        return with_samplers(loader, sampler=sampler, batch_sampler=sampler)
-    batches = None if batches is None else _copy_with(batches, sampler=sampler)
-    return with_samplers(loader, sampler=sampler, batch_sampler=batches)
+
+def distributed_sampler_of(loader: DataLoader) -> DistributedSampler | None:
+    sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+    return sampler if isinstance(sampler, DistributedSampler) else None
 
 
 def with_samplers(loader: DataLoader, **samplers: object) -> DataLoader:
@@ -59,81 +38,166 @@ def with_samplers(loader: DataLoader, **samplers: object) -> DataLoader:
     return duplicate
 
 
-def _copy_with(original: Any, **attributes: object) -> Any:
+def copy_with(original: Any, **attributes: object) -> Any:
     duplicate = copy.copy(original)
     vars(duplicate).update(attributes)
     return duplicate
 
 
-class _Shard(Sampler):
-    def __init__(self, source: Any) -> None:
-        self._source = source
-        self._epoch = 0
+class Source:
+    """The items that a loader draws: samples, or whole batches if only its batch sampler knows what may share one.
+
+    A plan sets ``own``, the positions of the items in each of this rank's batches.
+    """
+
+    def __init__(self, loader: DataLoader, rank: int, world_size: int, ordered: bool, predicting: bool) -> None:
+        self.loader = loader
+        batches: Any = loader.batch_sampler
+        self.is_custom = batches is not None and type(batches) is not BatchSampler
+        self.group = 1 if batches is None or self.is_custom else batches.batch_size
+        # Lightning overrules `drop_last` in prediction.
+        if predicting and getattr(batches, "drop_last", False):
+            batches = copy_with(batches, drop_last=False)
+        self.drop_last = batches is not None and not self.is_custom and batches.drop_last
+        self._batches = list(batches) if isinstance(batches, Iterator) else batches
+        sampler: Any = loader.sampler if batches is None else getattr(batches, "sampler", None)
+        self._sampler = list(sampler) if isinstance(sampler, Iterator) else sampler
+        self._in_data_order, self._ordered = ordered and predicting, ordered
+        # Whether the items are this rank's share already, and not those of one process.
+        self.is_split = isinstance(sampler, DistributedSampler) and (
+            (sampler.rank, sampler.num_replicas) != (rank, world_size)
+            or (not ordered and (self.is_custom or not _deals_in_turn(sampler)))
+        )
+        self.own: Sequence[range] | None = None
+        self.items: list[Any] | None = None
+        self.draw_all: Callable[[], object] = lambda: None
+
+    @property
+    def name(self) -> str:
+        return type(self._batches if self.is_custom else self._sampler).__name__
+
+    @property
+    def known_size(self) -> int | None:
+        """The number of items, if that can be told without drawing them."""
+        return None if self.is_custom or self.is_split else length_of(self._samples())
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        for sampler in (self._source, getattr(self._source, "sampler", None)):
-            if sampler is not None and hasattr(sampler, "set_epoch"):
+        for sampler in (self._sampler, self._batches):
+            if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
-    def _draw(self, source: Iterable[Any]) -> list[Any]:
-        """List ``source`` under a seed that all ranks share: shards of different permutations would overlap."""
-        with seeded(self._epoch):
-            return list(source)
+    def draw(self, most: int | None) -> list[Any]:
+        source = self._samples()
+        if self.is_custom:
+            source = self._batches if source is self._sampler else copy_with(self._batches, sampler=source)
+        if most is not None:
+            return list(islice(source, most))
+        stated = length_of(source)
+        bound = max(_ENDLESS_DRAWS, _ENDLESS_PASSES * (length_of(self.loader.dataset) or 0))
+        items, drawn = [], 0
+        for item in source:
+            items.append(item)
+            drawn += (length_of(item) or 1) if self.is_custom else 1
+            if drawn > bound and len(items) > (stated or 0):
+                if stated is not None:
+                    return items[:stated]
+                raise ValueError(
+                    f"The {self.name} of an evaluation loader has no length and seems to be endless. Give it a "
+                    "`__len__`, or set the Trainer's `limit_val_batches`, `limit_test_batches` or "
+                    "`limit_predict_batches` to a number of batches."
+                )
+        return items
+
+    def shard(self) -> DataLoader:
+        """A loader that yields this rank's batches. The user's own is left as it is."""
+        if self._batches is None:
+            return with_samplers(self.loader, sampler=Share(self, self._sampler, flat=False))
+        samples, batches = Share(self, self._sampler, flat=True), Share(self, self._batches, flat=False)
+        return with_samplers(self.loader, sampler=samples, batch_sampler=batches)
+
+    def own_batches(self) -> Iterator[Any]:
+        # As late as possible, since a hook at the start of the evaluation may still change the sampler.
+        self.draw_all()
+        assert self.own is not None
+        assert self.items is not None
+        for positions in self.own:
+            if batch := self.items[positions.start : positions.stop : positions.step]:
+                yield batch[0] if self.is_custom or self._batches is None else batch
+
+    def _samples(self) -> Any:
+        sampler: Any = self._sampler
+        if isinstance(sampler, DistributedSampler):
+            if self.is_split:
+                return _unpadded(sampler)
+            size = len(sampler.dataset)  # type: ignore[arg-type]
+            size = size if self._ordered else min(size, sampler.total_size)
+            shuffle = sampler.shuffle and not self._in_data_order
+            return copy_with(sampler, num_replicas=1, rank=0, num_samples=size, total_size=size, shuffle=shuffle)
+        is_shuffle = type(sampler) is RandomSampler and not sampler.replacement
+        if self._in_data_order and is_shuffle and len(sampler) == len(sampler.data_source):
+            return range(len(sampler))
+        return sampler
 
 
-class _Dealt(_Shard):
-    """Every n-th item of a sampler or batch sampler that is the same on all n ranks."""
+class Share:
+    """Yields this rank's batches of a source, or their samples. All else comes from the sampler that it replaces."""
 
-    def __init__(self, source: Iterable[Any], rendezvous: Rendezvous) -> None:
-        super().__init__(list(source) if isinstance(source, Iterator) else source)
-        self._rank, self._world_size = rendezvous.rank, rendezvous.world_size
-        items = self._draw(self._source)
-        self._length = math.ceil(len(items) / self._world_size)
-        digests = rendezvous.meet("the splitting of a loader", hashlib.sha256(repr(items).encode()).digest())
-        if len(set(digests)) > 1:
-            raise RankSyncError(
-                f"The {type(source).__name__} of an evaluation loader yields different indices on different ranks, so "
-                "splitting it would lose samples. If each rank already has its own shard, pass "
-                "`Trainer(use_distributed_sampler=False)`. Otherwise seed its generator alike on every rank."
-            )
+    def __init__(self, source: Source, replaced: Any, flat: bool) -> None:
+        self.inputgrad_source, self._replaced, self._flat = source, replaced, flat
 
-    def __len__(self) -> int:
-        return self._length
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._replaced, name)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._draw(self._source)[self._rank :: self._world_size])
-
-
-class _Unpadded(_Shard):
-    """The user's ``DistributedSampler`` without the samples that it repeats."""
+        batches = self.inputgrad_source.own_batches()
+        return chain.from_iterable(batches) if self._flat else batches
 
     def __len__(self) -> int:
-        return len(self._source)
+        source = self.inputgrad_source
+        if source.own is None:
+            return _UNPLANNED
+        if not self._flat:
+            return len(source.own)
+        return sum(map(len, source.own_batches() if source.is_custom else source.own))
 
-    def __iter__(self) -> Iterator[Any]:
-        source = self._source
-        own, size = self._draw(source), len(source.dataset)
-        if source.total_size <= size:
-            return iter(own)
-        if type(source).__iter__.__module__.partition(".")[0] in _ROUND_ROBIN_PACKAGES:
-            return iter(own[: len(range(source.rank, size, source.num_replicas))])
-        return iter(self._first_occurrences(own, size))
 
-    def _first_occurrences(self, own: list[Any], size: int) -> list[Any]:
-        """A subclass may pad anywhere, so ask it what the other ranks get."""
-        source = self._source
-        shards = [self._draw(_copy_with(source, rank=rank)) for rank in range(source.num_replicas)]
-        owners: dict[Any, int] = {}
-        for indices in zip_longest(*shards):
-            for rank, index in enumerate(indices):
-                if index is not None:
-                    owners.setdefault(index, rank)
-        if len(owners) == size and shards[source.rank] == own:
-            return [index for index in dict.fromkeys(own) if owners[index] == source.rank]
-        warnings.warn(
-            f"Cannot tell which samples {type(source).__name__} repeats as padding, so some may count twice. "
-            "Pass a sampler over the whole data set, which the strategy then splits.",
-            stacklevel=2,
-        )
+def source_of(loader: Any) -> Source | None:
+    """The source behind a loader that ``Source.shard`` has made."""
+    sampler = getattr(loader, "sampler", None)
+    return sampler.inputgrad_source if isinstance(sampler, Share) else None
+
+
+def _deals_in_turn(sampler: DistributedSampler) -> bool:
+    return type(sampler).__iter__.__module__.partition(".")[0] in _ROUND_ROBIN_PACKAGES
+
+
+def _listed(sampler: Any) -> list[Any]:
+    # Shards of different permutations would overlap, so each is drawn from the same state.
+    with drawing_from(cpu_states(), advance=False):
+        return list(sampler)
+
+
+def _unpadded(sampler: Any) -> list[Any]:
+    """The samples of the user's ``DistributedSampler``, without those that it repeats."""
+    own, size = _listed(sampler), len(sampler.dataset)
+    if sampler.total_size <= size:
         return own
+    if _deals_in_turn(sampler):
+        return own[: len(range(sampler.rank, size, sampler.num_replicas))]
+    # A subclass may pad anywhere, so ask it what the other ranks get.
+    shards = [_listed(copy_with(sampler, rank=rank)) for rank in range(sampler.num_replicas)]
+    owners: dict[Any, int] = {}
+    for indices in zip_longest(*shards):
+        for rank, index in enumerate(indices):
+            if index is not None:
+                owners.setdefault(index, rank)
+    if len(owners) == size and shards[sampler.rank] == own:
+        return [index for index in dict.fromkeys(own) if owners[index] == sampler.rank]
+    warnings.warn(
+        f"Cannot tell which samples {type(sampler).__name__} repeats as padding, so some may count twice. "
+        "Pass a sampler over the whole data set, which the strategy then splits.",
+        stacklevel=2,
+    )
+    return own

@@ -1,38 +1,98 @@
 """Private parts of Lightning. Its objects arrive as arguments, so that this serves both of its packages."""
 
 import importlib
-from collections import UserList
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-STORE_LOADER_OUTPUTS = "_store_dataloader_outputs"
-PREPARE_LOADER = "_prepare_dataloader"
+Seams = dict[str, tuple[Any, str]]
+
+# --- Where the loops can be entered ---
 
 
-def step_method(stage: str) -> str:
-    """The loop's method that takes ``(batch, batch_idx, dataloader_idx, dataloader_iter)``."""
-    return "_predict_step" if stage == "predict" else "_evaluation_step"
+def evaluation_loop(trainer: Any, stage: str) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else getattr(trainer, f"{stage}_loop")
 
 
-def end_method(stage: str) -> str:
-    """The loop's method that calls the ``on_*_end`` hooks."""
-    return "_on_predict_end" if stage == "predict" else "_on_evaluation_end"
+def seams(trainer: Any, stage: str) -> Seams:
+    """For each name that ``_adapters/loop.py`` describes, the object and the method that it stands for."""
+    loop, strategy = evaluation_loop(trainer, stage), trainer.strategy
+    found = {
+        "trainer_call": (trainer, "_run_stage"),
+        "checkpoint": (trainer._checkpoint_connector, "dump_checkpoint"),
+        "run": (loop, "run"),
+        "setup_data": (loop, "setup_data"),
+        "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
+        "reset": (loop, "reset"),
+        "start_hooks": (loop, "on_run_start"),
+        "transfer": (strategy, "batch_to_device"),
+        "step": (strategy, "validation_step" if stage == "validate" else f"{stage}_step"),
+        "epoch_end": (loop, "on_run_end"),
+    }
+    if stage == "predict":
+        return found | {
+            "batch": (loop, "_predict_step"),
+            "writer_indices": (loop, "_store_data_for_prediction_writer"),
+            "end_hooks": (loop, "_on_predict_end"),
+        }
+    found |= {
+        "batch": (loop, "_evaluation_step"),
+        "log": (loop._results, "log"),
+        "read_logs": (loop._results, "metrics"),
+        "store_logs": (loop, "_store_dataloader_outputs"),
+        "close_logs": (trainer._logger_connector, "on_epoch_end"),
+        "end_hooks": (loop, "_on_evaluation_end"),
+    }
+    if trainer.state.fn == "fit":
+        found |= {
+            "setup_training_data": (trainer.fit_loop, "setup_data"),
+            "training_limits": (trainer.fit_loop, "_load_combined_loader_states"),
+            "training_batch": (trainer.fit_loop.epoch_loop, "advance"),
+        }
+    return found
 
 
-def batch_limits(loop: Any, stage: str) -> list[float]:
+def is_tuner_exit(error: BaseException) -> bool:
+    """``Tuner`` ends its call on every rank with an exception that is no failure."""
+    return type(error).__name__ == "_TunerExitException"
+
+
+def _module(beside: Any, name: str) -> Any:
+    package = next(kind.__module__ for kind in type(beside).__mro__ if ".loops." in kind.__module__)
+    return importlib.import_module(f"{package.partition('.loops.')[0]}.{name}")
+
+
+# --- Loaders ---
+
+
+class Combined(NamedTuple):
+    """The loaders of a loop, and the ``CombinedLoader`` mode in which it runs them."""
+
+    loaders: list[Any]
+    mode: str
+
+    @property
+    def in_sequence(self) -> int:
+        """How many run one after another. Loaders that are zipped count as one."""
+        return len(self.loaders) if self.mode == "sequential" else 1
+
+
+def combined(loop: Any) -> Combined:
+    loader = loop._combined_loader
+    return Combined([], "sequential") if loader is None else Combined(loader.flattened, loader._mode)
+
+
+def batch_counts(loop: Any) -> list[float]:
     """The loop's own, mutable list of how many batches it takes from each loader."""
-    return loop.max_batches if stage == "predict" else loop._max_batches
+    return loop._max_batches if hasattr(loop, "_max_batches") else loop.max_batches
 
 
-def loaders_in_sequence(loop: Any) -> int:
-    """How many loaders the loop runs one after another; loaders that are zipped count as one."""
-    return loop.num_dataloaders if loop._is_sequential else 1
-
-
-def data_connector(trainer: Any) -> Any:
-    return trainer._data_connector
+def limited(loop: Any, length: float, limit: float) -> int:
+    """Apply ``limit_*_batches`` to a length, with Lightning's own errors."""
+    stage = loop.trainer.state.stage
+    return _module(loop, "trainer.connectors.data_connector")._parse_num_batches(stage, length, limit)
 
 
 def injects_samplers(trainer: Any) -> bool:
@@ -40,30 +100,83 @@ def injects_samplers(trainer: Any) -> bool:
 
 
 def recording_batch_sampler(loop: Any, batch_sampler: Iterable[Any]) -> Any:
-    """Wrap a batch sampler so that ``BasePredictionWriter`` is told the indices."""
-    package = type(loop).__module__.partition(".loops")[0]
-    wrapper = importlib.import_module(f"{package}.overrides.distributed")._IndexBatchSamplerWrapper
-    # It copies the sampler's `__dict__`, which a plain list of batches lacks.
-    return wrapper(batch_sampler if hasattr(batch_sampler, "__dict__") else UserList(batch_sampler))
+    """Wrap a batch sampler so that ``BasePredictionWriter`` is told the indices. It must have a ``__dict__``."""
+    return _module(loop, "overrides.distributed")._IndexBatchSamplerWrapper(batch_sampler)
 
 
-def logger_connector(trainer: Any) -> Any:
-    return trainer._logger_connector
+def training_loader(fit_loop: Any) -> Any:
+    return fit_loop._combined_loader
 
 
-def logged_results(loop: Any) -> Any:
-    return loop._results
+def reroute_training_batches(fit_loop: Any, loader: Any) -> bool:
+    """Make a fetcher that has just started read from ``loader``. Returns whether it holds a batch already."""
+    fetcher = fit_loop._data_fetcher
+    fetcher.setup(loader)
+    fetcher.iterator = loader
+    return bool(getattr(fetcher, "batches", None))
 
 
-def logged_entry(results: Any, hook: str, name: str, suffix: int | None) -> Any:
-    """The accumulator behind one logged name. It is itself a ``Metric``."""
-    return results[f"{hook}.{name}" if suffix is None else f"{hook}.{name}.{suffix}"]
+def has_looked_ahead(fit_loop: Any) -> bool:
+    """Whether the fetcher reads a batch ahead, as it does to find the end of a stream."""
+    return fit_loop._data_fetcher.length is None and hasattr(fit_loop._data_fetcher, "batches")
 
 
-def logged_reduction(entry: Any) -> str:
-    return entry.meta.reduce_fx.__name__
+def drop_look_ahead(fit_loop: Any) -> None:
+    fit_loop._data_fetcher.batches, fit_loop._data_fetcher.done = [], True
 
 
-def logged_total(entry: Any) -> tuple[Tensor, int]:
-    """The accumulated value, and for a mean the number of samples that it must be divided by."""
-    return entry.value, int(getattr(entry, "cumulated_batch_size", 1))
+# --- Predictions ---
+
+
+def stored_predictions(loop: Any) -> list[list[Any]]:
+    """The loop's own, mutable list for each loader."""
+    return loop._predictions
+
+
+# --- Logged values ---
+
+
+class LogKey(NamedTuple):
+    hook: str
+    name: str
+    suffix: int | None
+
+
+class Logs:
+    """What ``self.log`` has collected in an evaluation loop. Its methods go past our patches."""
+
+    def __init__(self, loop: Any) -> None:
+        self._loop, self._results = loop, loop._results
+
+    @property
+    def loader(self) -> int | None:
+        return self._results.dataloader_idx
+
+    def entry(self, key: LogKey) -> Any:
+        """The accumulator behind one logged name. It is itself a ``Metric``."""
+        return self._results[f"{key.hook}.{key.name}" + ("" if key.suffix is None else f".{key.suffix}")]
+
+    def reduction(self, key: LogKey) -> str:
+        return self.entry(key).meta.reduce_fx.__name__
+
+    def total(self, key: LogKey) -> tuple[Tensor, int]:
+        """The accumulated value, and for a mean the number of samples that it must be divided by."""
+        entry = self.entry(key)
+        return entry.value, int(getattr(entry, "cumulated_batch_size", 1))
+
+    def log(self, key: LogKey, value: Any, loader: int | None, options: dict[str, Any]) -> None:
+        with self._at(loader):
+            type(self._results).log(self._results, key.hook, key.name, value, **options)
+
+    def store(self, loader: int | None) -> None:
+        """Add the values of one loader to what the Trainer call returns."""
+        self._results.dataloader_idx = loader
+        type(self._loop)._store_dataloader_outputs(self._loop)
+
+    @contextmanager
+    def _at(self, loader: int | None) -> Iterator[None]:
+        current, self._results.dataloader_idx = self.loader, loader
+        try:
+            yield
+        finally:
+            self._results.dataloader_idx = current

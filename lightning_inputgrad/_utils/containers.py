@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cache
@@ -12,56 +12,83 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 # Objects that a batch may point to but does not own.
-_OPAQUE = (str, bytes, int, float, type, Enum, ModuleType, nn.Module, Dataset)
+_OPAQUE: tuple[type, ...] = (Tensor, *_ATOMS, type, Enum, ModuleType, nn.Module, Dataset)
 _DICTS = (dict, MappingProxyType)
 _SEQUENCES = (list, tuple, deque)
 
 
-def tensors_in(data: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+def walk(data: Any, with_atoms: bool = False) -> Iterator[tuple[Any, Any]]:
+    """Each ``(holder, item)`` in nested containers and objects, depth first. No object is opened twice."""
+    opened, pending = set(), [(None, data)]
+    while pending:
+        yield (link := pending.pop())
+        item = link[1]
+        if id(item) not in opened and not isinstance(item, _OPAQUE):
+            opened.add(id(item))
+            items = item.values() if isinstance(item, _DICTS) else item if isinstance(item, _SEQUENCES) else ()
+            children = reversed((*items, *attributes_of(item).values()))
+            pending += [(item, child) for child in children if with_atoms or type(child) not in _ATOMS]
+
+
+def tensors_in(data: Any) -> Iterator[Tensor]:
     """Every tensor in nested containers, dataclasses, graph objects and plain objects."""
-    seen = set() if seen is None else seen
-    if isinstance(data, Tensor):
-        yield data
-    elif not isinstance(data, _OPAQUE) and id(data) not in seen:
-        seen.add(id(data))
-        items = data.values() if isinstance(data, _DICTS) else data if isinstance(data, _SEQUENCES) else ()
-        for child in (*items, *attributes_of(data).values()):
-            yield from tensors_in(child, seen)
+    return (item for _, item in walk(data) if isinstance(item, Tensor))
 
 
 def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Return ``data`` with ``function`` applied once to each tensor. Whatever holds a tensor is copied."""
-    # The originals are kept, so that no id is used twice.
-    done: dict[int, tuple[Any, Any]] = {}
+    """Return ``data`` with ``function`` applied once to each tensor. Whatever leads to a new tensor is copied."""
+    return function(data) if isinstance(data, Tensor) else _Mapping(data, function).result
 
-    def visit(old: Any) -> Any:
-        if id(old) in done:
-            return done[id(old)][1]
+
+class _Mapping:
+    def __init__(self, data: Any, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+        # The originals are kept, so that no id is used twice.
+        self._originals: dict[int, Any] = {}
+        holders = defaultdict(list)
+        for holder, item in walk(data):
+            self._originals[id(item)] = item
+            holders[id(item)].append(id(holder))
+        self._new = {key: function(item) for key, item in self._originals.items() if isinstance(item, Tensor)}
+        pending = [key for key, tensor in self._new.items() if tensor is not self._originals[key]]
+        self._outdated: set[int] = set()
+        while pending:
+            reached = set(holders[pending.pop()]) - self._outdated
+            self._outdated |= reached
+            pending += reached
+        self._unfilled: list[Any] = []
+        self.result = self._replacement(data)
+        while self._unfilled:
+            self._fill(self._unfilled.pop())
+
+    def _replacement(self, old: Any) -> Any:
+        key = id(old)
+        if key in self._new:
+            return self._new[key]
+        is_known = key in self._originals
         if isinstance(old, Tensor):
-            new: Any = function(old)
-        elif next(tensors_in(old), None) is None:
+            new: Any = self._function(old)
+        elif isinstance(old, _OPAQUE) or (is_known and key not in self._outdated):
             return old
         elif isinstance(old, MappingProxyType):
-            new = MappingProxyType({key: visit(value) for key, value in old.items()})
+            new = MappingProxyType({name: self._replacement(value) for name, value in old.items()})
         elif isinstance(old, tuple):
-            new = getattr(type(old), "_make", type(old))([visit(item) for item in old])
+            new = getattr(type(old), "_make", type(old))([self._replacement(item) for item in old])
         else:
-            new = _shallow_copy(old)
-            done[id(old)] = old, new  # before the children, which may point back
-            if isinstance(new, (dict, list, deque)):
-                for key, value in list(new.items() if isinstance(new, dict) else enumerate(new)):
-                    new[key] = visit(value)
-            for name, value in attributes_of(new).items():
-                _set_attribute(new, name, visit(value))
-        done[id(old)] = old, new
+            # What the walk has not met was made by a `__copy__`, so it is a copy already.
+            new = _shallow_copy(old) if is_known else old
+            self._unfilled.append(new)
+        self._originals[key], self._new[key] = old, new
         return new
 
-    try:
-        return visit(data)
-    finally:
-        # `visit` refers to itself, so only the garbage collector would free the originals and their graphs.
-        done.clear()
+    def _fill(self, holder: Any) -> None:
+        if isinstance(holder, (dict, list, deque)):
+            for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+                holder[key] = self._replacement(value)
+        for name, value in attributes_of(holder).items():
+            _set_attribute(holder, name, self._replacement(value))
 
 
 def attributes_of(data: Any) -> dict[str, Any]:

@@ -71,3 +71,10 @@ def refusing_derivative(message: str, gradient: Tensor | None, *sources: Tensor 
     # An earlier refusal knows the cause better.
     message = getattr(gradient.grad_fn, "refusal", message)
     return _Refusal.apply(message, gradient, *sources)
+
+
+def no_second_derivative(node_name: str) -> str:
+    return (
+        f"There is no second derivative through {node_name}, which records no graph. Run that part without "
+        "`torch.compile`, or write its backward in torch operations and without `once_differentiable`."
+    )

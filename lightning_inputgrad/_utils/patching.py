@@ -1,7 +1,8 @@
 """Temporary changes to single objects, where upstream offers no hook. Classes are never changed."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 
@@ -44,3 +45,22 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, previous)
+
+
+class SharedSetting:
+    """A process-wide setting that lasts from the first entry to the last exit, in whichever threads those happen."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager]) -> None:
+        self._setting, self._lock, self._users, self._undo = setting, threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._setting())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()

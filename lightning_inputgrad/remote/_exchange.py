@@ -1,5 +1,7 @@
 """``send`` and ``recv``: point-to-point transfer that autograd follows."""
 
+import itertools
+import time
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.remote._first_order import first_order_only
 from lightning_inputgrad.remote._wire import Header, Mailbox, Peer, Reply, answer, fetch, post
@@ -17,6 +20,12 @@ _ONLY_ONCE = (
     "derivatives only, in one backward pass: no second derivative or second pass. Add up the losses and call "
     "`backward()` once."
 )
+# How long a token may hold up a gradient that its own reply may depend on.
+_OUT_OF_TURN_SECONDS = 5.0
+
+_turns = itertools.count()
+# The nodes of received tensors whose gradient has not gone home yet, by their turn.
+_unanswered: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def send(tensor: Tensor, dst: int, group: "dist.ProcessGroup | None" = None) -> Tensor:
@@ -60,13 +69,15 @@ def recv(src: int, group: "dist.ProcessGroup | None" = None) -> Tensor:
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mailbox: Mailbox, peer: Peer) -> Tensor:
-        ctx.pending = [(tensor, mailbox, peer)]
+        ctx.pending, ctx.turn = [(tensor, mailbox, peer)], next(_turns)
         return tensor.real.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, None, None]:
         if not ctx.pending:
             raise RuntimeError(_ONLY_ONCE)
+        if weight.device.type == "cpu":
+            _refuse_deadlock(ctx.turn, ctx.pending[0][1])
         tensor, mailbox, peer = ctx.pending.pop()
         reply, gradient = mailbox.collect()
         if reply is Reply.GRAD_MODE_OFF:
@@ -83,7 +94,8 @@ class _Recv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor], peer: Peer, header: Header) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.peer, ctx.header = peer, header
+        ctx.peer, ctx.header, ctx.turn = peer, header, next(_turns)
+        _unanswered[ctx.turn] = ctx
         # Once the graph is gone no gradient can come, and the sender must not wait for one.
         ctx.unanswered = weakref.finalize(ctx, _answer_unused, peer, header)
         ctx.unanswered.atexit = False
@@ -93,8 +105,29 @@ class _Recv(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
         if not ctx.unanswered.detach():
             raise RuntimeError(_ONLY_ONCE)
+        del _unanswered[ctx.turn]
         answer(ctx.peer, ctx.header, Reply.UNUSED if gradient is None else Reply.GRADIENT, gradient)
         return None, None, None, None
+
+
+def _refuse_deadlock(turn: int, mailbox: Mailbox) -> None:
+    """Later tensors answer first only within one of autograd's queues, and each device has its own.
+
+    Out of turn, a token would block the CPU's queue, and with it the gradient that the other rank may be waiting for.
+    """
+    if mailbox.has_reply or not any(
+        later > turn and torch_private.is_still_to_run(node) for later, node in list(_unanswered.items())
+    ):
+        return
+    deadline = time.monotonic() + _OUT_OF_TURN_SECONDS
+    while not mailbox.has_reply:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                "A token waits for its gradient, and holds up the gradient of a tensor that was received after it. "
+                "That happens when the sent tensor and the loss are on different devices. Pass the tensor to `send` "
+                "without `.cpu()`, or call `backward()` under `torch.autograd.set_multithreading_enabled(False)`."
+            )
+        time.sleep(0.001)
 
 
 def _answer_unused(peer: Peer, header: Header) -> None:

@@ -113,4 +113,6 @@ class _Map(torch.autograd.Function):
         remaining = iter(cotangents)
         by_item = [[next(remaining) for _ in range(count)] for count in ctx.counts]
         gradients = ctx.batch.gradients(by_item, parameters=len(ctx.sources) - len(by_item))
-        return None, None, *(first_order_only(gradient, *ctx.sources, *cotangents) for gradient in gradients)
+        # One link to all sources for all gradients to share. A link each would take quadratic memory.
+        link = first_order_only(torch.zeros(()), *ctx.sources, *cotangents)
+        return None, None, *(first_order_only(gradient, link) for gradient in gradients)

@@ -65,9 +65,11 @@ class Mailbox:
     def __init__(self, peer: Peer, header: Header) -> None:
         self._header, self._buffer = header, header.buffer()
         self._work: Any = dist.irecv(self._buffer, peer.rank, peer.group, header.reply_tag or 0)
-        for mailbox in [mailbox for mailbox in _listening if mailbox._buffer[-1] != Reply.PENDING]:  # noqa: SLF001
-            mailbox.collect()
         _listening.add(self)
+
+    @property
+    def has_reply(self) -> bool:
+        return bool(self._buffer[-1] != Reply.PENDING)
 
     def collect(self) -> tuple[Reply, Tensor]:
         work, self._work = self._work, None
@@ -77,8 +79,22 @@ class Mailbox:
         return Reply(int(self._buffer[-1])), self._header.tensor_in(self._buffer)
 
 
-# The backend writes to these even if their sender has lost interest.
-_listening: set[Mailbox] = set()
+class _Listening(set[Mailbox]):
+    """The backend writes to these even if their sender has lost interest."""
+
+    _sends_until_sweep = 0
+
+    def add(self, mailbox: Mailbox) -> None:
+        # Each sweep is paid for by as many sends as it leaves mailboxes, so the time stays linear.
+        self._sends_until_sweep -= 1
+        if self._sends_until_sweep < 0:
+            for answered in [other for other in self if other.has_reply]:
+                answered.collect()
+            self._sends_until_sweep = len(self)
+        super().add(mailbox)
+
+
+_listening = _Listening()
 
 
 def post(tensor: Tensor, peer: Peer, wants_reply: bool) -> Mailbox | None:

@@ -64,7 +64,8 @@ def backward(task: Task, result: bytes, cotangents: bytes) -> bytes:
     fn, item = _load(task)
     with _as_in_caller(task):
         outputs = differentiable(fn(item.clone()))
-    if not _same(outputs, differentiable(pickle.loads(result))):
+    earlier = differentiable(pickle.loads(result))
+    if len(outputs) != len(earlier) or not all(map(_is_repetition, outputs, earlier)):
         raise RuntimeError(
             "`fn` gave another result when backward ran it again, so its gradient would be wrong. It may draw only "
             "from the global generators of torch, NumPy and `random`, and must not depend on earlier calls."
@@ -105,6 +106,13 @@ def _same(one: Any, other: Any, **tolerances: Any) -> bool:
     except AssertionError:
         return False
     return True
+
+
+def _is_repetition(again: Tensor, first: Tensor) -> bool:
+    """Equal but for rounding, which is measured against the size of the result, however small that is."""
+    magnitudes = first.detach().to_dense().abs().nan_to_num(0, 0)
+    tolerance = min(max(100 * torch.finfo(first.dtype).eps, 1e-7), 0.02)
+    return _same(again, first, rtol=0, atol=tolerance * magnitudes.max().item() if magnitudes.numel() else 0)
 
 
 def _refuse_survivors(leaves: list["weakref.ref[Tensor]"]) -> None:

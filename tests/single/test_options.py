@@ -86,6 +86,7 @@ def test_public_names():
         "InputGradCallback",
         "InputGradStrategyMixin",
         "RankSyncError",
+        "gather",
         "input_grad_mode",
     ]
     assert ops.__all__ == ["derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.graph import nodes_behind, refusing_derivative, tied
+from lightning_inputgrad._utils.graph import no_second_derivative, nodes_behind, refusing_derivative, tied
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -36,16 +36,12 @@ def _make_traceable(x: Tensor, incoming: Gradients) -> Gradients:
 def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradients) -> Gradients:
     sources = {gradient.grad_fn for gradient in incoming if gradient is not None}
     has_unused_output = any(gradient is None for gradient in incoming)
-    message = (
-        f"There is no second derivative through {name}, which records no graph. Run that part without "
-        "`torch.compile`, or write its backward in torch operations and without `once_differentiable`."
-    )
 
     def checked(gradient: Tensor | None) -> Tensor | None:
         if gradient is None or (name != torch_private.COMPILED_NODE and not sources.isdisjoint(nodes_behind(gradient))):
             return gradient
         if has_unused_output and not gradient.any():  # torch made up these zeros, without a graph
             return gradient
-        return refusing_derivative(message, gradient, y)
+        return refusing_derivative(no_second_derivative(name), gradient, y)
 
     return tuple(map(checked, outgoing)) if sources else outgoing

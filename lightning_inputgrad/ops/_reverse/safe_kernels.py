@@ -94,7 +94,8 @@ def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
 def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
     # Instance norm runs as a batch norm too.
     inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
-    standardized = _standardized(input, [0, *range(2, input.ndim)], *torch_private.saved(node, "eps"))
+    (eps,) = torch_private.saved(node, torch_private.BATCH_NORM_NODES[type(node).__name__])
+    standardized = _standardized(input, [0, *range(2, input.ndim)], eps)
     return _affine(standardized, _per_channel(weight, input), None), inputs
 
 
@@ -112,7 +113,7 @@ def _aliases(*tensors: Any) -> list[Any]:
 
 
 _REDO = {
-    torch_private.BATCH_NORM_NODE: _redo_batch_norm,
+    **dict.fromkeys(torch_private.BATCH_NORM_NODES, _redo_batch_norm),
     torch_private.LAYER_NORM_NODE: _redo_layer_norm,
     torch_private.CPU_ATTENTION_NODE: _redo_attention,
 }

@@ -1,0 +1,166 @@
+"""Which batches each rank runs in one evaluation."""
+
+import hashlib
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from lightning_inputgrad._ranks.samplers import Source, length_of
+from lightning_inputgrad._utils.seeding import drawing_from
+
+
+class Numbering(Enum):
+    """How the batches that a rank reads from a loader relate to the ``batch_idx`` that its steps get."""
+
+    LOCAL = auto()  # they are its own, and it counts them from 0
+    DEALT = auto()  # they are every n-th batch of one process
+    SPLIT = auto()  # the user has split them, and they are numbered as if dealt
+    SHARED = auto()  # it reads all batches of one process, and skips those of the other ranks
+
+
+@dataclass(frozen=True)
+class Rules:
+    rank: int
+    world_size: int
+    ordered: bool
+    # Whether loaders that we cannot index are the same on all ranks.
+    streams_are_shared: bool
+    limit: float
+    apply_limit: Callable[[int], int]
+    # The sanity check takes no more batches than this.
+    most_batches: float
+
+
+class Plan:
+    """Sets each source's own batches. ``sources`` has ``None`` for a loader that cannot be indexed."""
+
+    def __init__(
+        self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any], advance: bool
+    ) -> None:
+        self._rules, self._mode, self._states, self._advance = rules, mode, states, advance
+        self._sources = [source for source in sources if source is not None]
+        parts = [[source] for source in sources] if mode == "sequential" else [list(sources)]
+        self._most = {source: self._most_items(source, part) for part in parts for source in part if source}
+        for source in self._sources:
+            source.items, source.draw_all = None, self.draw
+        if any(source.known_size is None for source in self._sources):
+            self.draw()
+        # What `trainer.num_val_batches` and its kin report.
+        self.counts: dict[Source, int] = {}
+        self.numbering = [self._plan(part) for part in parts]
+
+    def draw(self) -> None:
+        """List all sources from rank 0's generators: shards of different permutations would overlap."""
+        if any(source.items is None for source in self._sources):
+            with drawing_from(self._states, self._advance):
+                for source in self._sources:
+                    # One process's loader draws its workers' seed first, and should get the same order.
+                    torch.empty((), dtype=torch.int64, device="cpu").random_()
+                    most, size = self._most[source], source.known_size
+                    source.items = source.draw(most if size is None else min(size, most or size))
+
+    def digests(self) -> dict[str, bytes]:
+        """What must be the same on all ranks, by the name of its sampler."""
+        self.draw()
+        return {
+            f"{source.name} of evaluation loader {index}": hashlib.sha256(_as_bytes(source)).digest()
+            for index, source in enumerate(self._sources)
+            if not source.is_split
+        }
+
+    def _most_items(self, source: Source, part: Sequence[Source | None]) -> int | None:
+        """How many items can be needed at most. That is what makes an endless sampler usable."""
+        rules = self._rules
+        ends = [rules.limit * (1 if rules.ordered else rules.world_size)] if isinstance(rules.limit, int) else []
+        if self._mode == "min_size":
+            lengths = (length_of(other.loader) for other in part if other and not other.is_split)
+            ends += [length + rules.world_size for length in lengths if length is not None]
+        return min(ends) * source.group if ends else None
+
+    def _plan(self, part: Sequence[Source | None]) -> Numbering:
+        """Plan loaders that run together."""
+        rules, ours = self._rules, [source for source in part if source is not None]
+        is_whole = len(ours) == len(part) and not any(source.is_split for source in ours)
+        if is_whole and (rules.ordered or not self._stay_aligned(ours)):
+            self._deal_batches(ours)
+            return Numbering.DEALT if rules.ordered else Numbering.LOCAL
+        if rules.ordered and rules.streams_are_shared and not any(source.is_split for source in ours):
+            for source in ours:
+                source.own = _Batches(range(self._size(source)), source)
+                self.counts[source] = rules.apply_limit(len(source.own))
+            return Numbering.SHARED
+        for source in ours:
+            self._deal_samples(source, is_cycled=self._mode == "max_size_cycle" and not is_whole)
+        return Numbering.SPLIT if rules.ordered else Numbering.LOCAL
+
+    def _size(self, source: Source) -> int:
+        size = source.known_size
+        return len(source.items or ()) if size is None else size
+
+    def _share(self, source: Source, rank: int, world_size: int) -> "_Batches":
+        return _Batches(range(rank, self._size(source), world_size), source)
+
+    def _stay_aligned(self, sources: Sequence[Source]) -> bool:
+        """Whether zipped loaders that are split by sample still end together, so that none is cut or repeated."""
+        world_size = self._rules.world_size
+        layouts = [(0, 1), *((rank, world_size) for rank in range(world_size))]
+        return all(len({len(self._share(source, *layout)) for source in sources}) == 1 for layout in layouts)
+
+    def _deal_samples(self, source: Source, is_cycled: bool) -> None:
+        rules = self._rules
+        if source.is_split:
+            own = self._share(source, 0, 1)
+            longest = max(len(own), length_of(source.loader) or 0)
+        else:
+            own, longest = (
+                self._share(source, rules.rank, rules.world_size),
+                len(self._share(source, 0, rules.world_size)),
+            )
+            if is_cycled and not own:  # an empty loader would end the others, and this one repeats anyway
+                own = self._share(source, 0, 1)
+        source.own = own
+        self.counts[source] = min(len(own), rules.apply_limit(longest))
+
+    def _deal_batches(self, sources: Sequence[Source]) -> None:
+        rules = self._rules
+        wholes = [self._share(source, 0, 1) for source in sources]
+        if rules.ordered:
+            limits = [rules.apply_limit(len(whole)) for whole in wholes]
+        else:  # the limit holds for each rank
+            shares = (math.ceil(len(whole) / rules.world_size) for whole in wholes)
+            limits = [rules.world_size * rules.apply_limit(share) for share in shares]
+        lengths = [min(limit, len(whole)) for limit, whole in zip(limits, wholes, strict=True)]
+        is_cycled = self._mode == "max_size_cycle"
+        total = min(lengths) if self._mode == "min_size" or (is_cycled and not all(wholes)) else max(lengths)
+        total = int(min(total, rules.most_batches)) if rules.ordered else total
+        for source, whole, length in zip(sources, wholes, lengths, strict=True):
+            numbers = range(rules.rank, total if is_cycled else min(total, len(whole)), rules.world_size)
+            source.own = [whole[number % len(whole)] for number in numbers]
+            self.counts[source] = length if rules.ordered else len(numbers)
+
+
+class _Batches(Sequence[range]):
+    """Positions, cut into batches as they are asked for: a sampler may state any length."""
+
+    def __init__(self, positions: range, source: Source) -> None:
+        self._positions, self._size = positions, source.group
+        self._length = (len(positions) + (0 if source.drop_last else source.group - 1)) // source.group
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if index >= self._length:
+            raise IndexError(index)
+        return self._positions[index * self._size :][: self._size]
+
+
+def _as_bytes(source: Source) -> bytes:
+    # Tensors pickle their address and print only in part, so they go as lists.
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in source.items or ()]
+    return pickle.dumps((source.known_size, repr(items)))
