@@ -1,15 +1,20 @@
 """Private parts of torch, and of the wrappers that torch and Fabric put around a module."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch._decomp
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from typing_extensions import Self
 
@@ -114,11 +119,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version(tensor: Tensor) -> int:
-    """Counts the in-place changes of a tensor."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 # --- Modes and subclasses ---
 
 
@@ -139,9 +139,84 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
 
 
 class DispatchOnlyTensor(Tensor):
-    """Base for a tensor that has a shape but no data, and sees each ATen operation on it."""
+    """Base for a tensor that has a layout but no data."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, shape: tuple[int, ...], like: Tensor) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    def __new__(cls, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees each ATen operation of this thread. Torch's own entry sets process-wide flags, which threads would mix up."""
+
+    def __enter__(self) -> Self:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _python_dispatch._pop_mode()
+
+
+class Operation(NamedTuple):
+    name: str
+    is_view: bool
+    # The positions and names of the arguments that it writes to.
+    written: tuple[tuple[int, str], ...]
+    # The operation that returns what this one writes to its first argument.
+    functional: Any
+
+
+@cache
+def describe(func: Any) -> Operation:
+    name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
+    arguments = enumerate(func._schema.arguments)
+    written = tuple((position, own.name) for position, own in arguments if own.alias_info and own.alias_info.is_write)
+    functional = func
+    if name.endswith("_") and not name.endswith("__"):
+        name = name[:-1]
+        functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
+    return Operation(name, func.is_view, written, functional)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for all tensors that share memory, for as long as one of them lives."""
+    return tensor.untyped_storage()._cdata
+
+
+def decompositions(*names: str) -> dict[str, Callable[..., Any]]:
+    return {name: torch._decomp.decomposition_table[getattr(torch.ops.aten, name).default] for name in names}
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func``, forward-mode autograd or a tracer is at work."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+
+
+# --- The compiler ---
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return None if device.type == "mps" or find_spec("triton") else "Triton"
+    from torch._inductor import config
+
+    names = [name for name in ([config.cpp.cxx] if isinstance(config.cpp.cxx, str) else config.cpp.cxx) if name]
+    return None if any(map(shutil.which, names)) else f"C++ compiler (tried {', '.join(names)}; CXX names another)"
+
+
+def compile_for_any_length(function: Callable, count: int, dtype: torch.dtype, device: torch.device) -> Callable:
+    """Compile a function of ``count`` vectors of one length, which may write to them. The result checks nothing."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Long enough for the compiler to plan for threads, and like no constant in the function.
+    with torch.inference_mode(False), torch.no_grad():
+        examples = [torch.empty(100_003, dtype=dtype, device=device) for _ in range(count)]
+        graph = make_fx(function, tracing_mode="symbolic")(*examples)
+        symbolic = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
+        options = {"size_asserts": False, "cpp.dynamic_threads": True}
+        with torch._guards.tracing(torch._guards.TracingContext(symbolic[0].fake_mode)):
+            compiled: Any = compile_fx(graph, symbolic, config_patches=options)
+    return lambda vectors: compiled(*vectors)

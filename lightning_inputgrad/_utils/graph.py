@@ -1,6 +1,7 @@
 """Reading and extending autograd graphs."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,20 @@ from torch import Tensor
 def is_recording() -> bool:
     """Whether operations now add to a graph. ``enable_grad`` inside inference mode does not bring that back."""
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    """Autocast is meant for the user's forward pass. In a backward pass it would round what was exact there."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether activation checkpointing or its like decides what autograd saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:

@@ -1,17 +1,24 @@
 """Checks of what the operators are given."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
 
 from torch import Tensor
 
 Dims = int | Sequence[int] | None
 
 
-def check_floating(name: str, value: object) -> None:
+def check_floating(name: str, value: object, may_be_complex: bool = False) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"Expected `{name}` to be a floating-point tensor, but got {type(value).__name__}.")
-    if not value.is_floating_point():
+    if value.is_complex() and not may_be_complex:
+        raise TypeError(
+            f"Expected `{name}` to be real, but got {value.dtype}. Pass the real and imaginary parts as columns of "
+            "their own, and join them inside the function."
+        )
+    if not value.is_floating_point() and not value.is_complex():
         raise TypeError(
             f"Expected `{name}` to be a floating-point tensor, but got {value.dtype}. Convert it with `.float()`."
         )
@@ -27,12 +34,66 @@ def check_rows(x: Tensor) -> None:
 
 
 def check_output(value: Tensor, x: Tensor) -> None:
-    check_floating("fn(x)", value)
+    check_floating("fn(x)", value, may_be_complex=True)
     if value.ndim != 2 or len(value) != len(x) or not value.shape[1]:
         raise ValueError(
             f"Expected `fn(x)` of shape (N, C) with N = {len(x)}, but got {tuple(value.shape)}. Return one row for "
             "each row of `x`; a single column needs `.unsqueeze(1)`."
         )
+
+
+def check_square(columns: int, x: Tensor) -> None:
+    if columns != x.shape[1]:
+        raise ValueError(
+            f"Expected `fn(x)` in the shape of `x`, with {x.shape[1]} columns, but got {columns}. For a divergence "
+            "over some of the columns, sum those entries of `ops.jacobian`."
+        )
+
+
+def check_flags(create_graph: object, fused: object = False) -> None:
+    if create_graph is not None and not isinstance(create_graph, bool):
+        raise TypeError(f"Expected `create_graph` to be None, True or False, but got {create_graph!r}.")
+    if not isinstance(fused, bool):
+        raise TypeError(f"Expected `fused` to be True or False, but got {fused!r}.")
+
+
+def check_probes(probes: object) -> None:
+    if isinstance(probes, bool) or not isinstance(probes, Integral) or int(probes) < 1:
+        raise ValueError(f"Expected `probes` to be a positive number of vectors, or None, but got {probes!r}.")
+
+
+def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, x: Tensor) -> list[tuple[int, ...]]:
+    """Each entry as sorted columns."""
+    check_rows(x)
+    width = x.shape[1]
+    if names is not None and (len(set(names)) != len(names) or [len(name) for name in names] != [1] * width):
+        raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
+    entries = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else []
+    if not entries:
+        raise ValueError(f"Expected `wanted` to be a list such as [(), (0, 0)] or ['', 'xx'], but got {wanted!r}.")
+    return [tuple(sorted(_parse_entry(entry, names, width))) for entry in entries]
+
+
+def _parse_entry(entry: Any, names: str | Sequence[str] | None, width: int) -> list[int]:
+    if isinstance(entry, str):
+        if names is None:
+            raise ValueError(
+                f"`wanted` holds the string {entry!r}. Pass `names`, such as names='xt', to spell columns."
+            )
+        for letter in set(entry) - set(names):
+            raise ValueError(f"`wanted` holds {entry!r}, but {letter!r} is not among the names {names!r}.")
+        return [names.index(letter) for letter in entry]
+    message = (
+        f"Expected each entry of `wanted` to be a tuple of columns of `x`, from 0 to {width - 1}, but got {entry!r}. "
+        "A first derivative is written (0,)."
+    )
+    try:
+        columns = list(map(operator.index, entry))
+    except TypeError:
+        raise TypeError(message) from None
+    if not all(-width <= column < width for column in columns):
+        raise ValueError(message)
+    return [column % width for column in columns]
 
 
 def parse_dims(dims: Dims, x: Tensor) -> list[int]:

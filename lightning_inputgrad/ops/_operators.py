@@ -1,28 +1,20 @@
-"""The operators on functions of rows, and the choice between forward propagation and autograd."""
+"""The operators on functions of rows."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from operator import itemgetter
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from lightning_inputgrad._utils.graph import is_recording
-from lightning_inputgrad.ops._checks import Dims, check_rows, parse_dims
-from lightning_inputgrad.ops._forward.jets import Unsupported
-from lightning_inputgrad.ops._forward.replay import propagate
-from lightning_inputgrad.ops._forward.tape import Tape
+from lightning_inputgrad.ops._checks import Dims, check_probes, check_rows, parse_dims, parse_wanted
+from lightning_inputgrad.ops._engines import Cost, RowFunction, run
+from lightning_inputgrad.ops._forward.streams import Index, closure
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
 
-_log = logging.getLogger("lightning_inputgrad.ops")
-
-# Rows times passes. Below this, recording would add more than a tenth to a call that then falls back.
-_LEAST_FORWARD_WORK = 6000
-
-RowFunction = Callable[[Tensor], Tensor]
+_HIGHEST_FORWARD_ORDER = 4
+# The streams of a Hessian grow as the square of this.
+_MOST_FORWARD_HESSIAN_COLUMNS = 4
 
 
 class Derivatives(NamedTuple):
@@ -34,7 +26,9 @@ class Derivatives(NamedTuple):
 
 
 @torch.compiler.disable
-def derivatives(fn: RowFunction, x: Tensor, dims: Dims = None) -> Derivatives:
+def derivatives(
+    fn: RowFunction, x: Tensor, dims: Dims = None, *, create_graph: bool | None = None, fused: bool = False
+) -> Derivatives:
     """``.value``, ``.jacobian`` and ``.laplacian`` from one pass. ``dims`` applies to the Laplacian only.
 
     Example:
@@ -43,55 +37,64 @@ def derivatives(fn: RowFunction, x: Tensor, dims: Dims = None) -> Derivatives:
         ([[40.0]], [[[60.0, 8.0]]], [[60.0]])
     """
     summed = parse_dims(dims, x)
-    with _differentiating() as allow_graph:
-        if tape := _try_tape(fn, x, allow_graph, x.shape[1]):
-            directions = summed + [dim for dim in range(x.shape[1]) if dim not in summed]
-            order = torch.tensor(directions, device=x.device).argsort() + 1
-            parts = itemgetter(0), lambda stack: stack[order].permute(1, 2, 0), itemgetter(-1)
-            return Derivatives(*propagate(tape, x, directions, len(summed), parts))
-        reverse = ReversePass(fn, x, allow_graph)
-        slopes = reverse.slopes(for_second_order=True)
-        return Derivatives(reverse.value(), reverse.jacobian(slopes), reverse.laplacian(slopes, summed))
+    cost = Cost(x.shape[1], x.shape[1] + 2, 1 + 2 * len(summed))
+    return Derivatives(*run(fn, x, lambda engine: engine.derivatives(summed), cost, create_graph, fused))
 
 
 @torch.compiler.disable
-def laplacian(fn: RowFunction, x: Tensor, dims: Dims = None) -> Tensor:
+def laplacian(
+    fn: RowFunction,
+    x: Tensor,
+    dims: Dims = None,
+    *,
+    probes: int | None = None,
+    create_graph: bool | None = None,
+    fused: bool = False,
+) -> Tensor:
     """The second derivatives of each output, summed over the input columns ``dims`` (default: all). ``(N, C)``.
+
+    With ``probes``, it is an unbiased estimate from that many random sign vectors for each row.
 
     Example:
         >>> laplacian(lambda p: p.square().sum(1, keepdim=True), torch.ones(1, 3)).tolist()
         [[6.0]]
     """
-    summed = parse_dims(dims, x)
-    with _differentiating() as allow_graph:
-        if tape := _try_tape(fn, x, allow_graph, len(summed)):
-            return propagate(tape, x, summed, len(summed), [itemgetter(-1)])[0]
-        reverse = ReversePass(fn, x, allow_graph)
-        return reverse.laplacian(reverse.slopes(for_second_order=True), summed)
+    along = _directions(x, parse_dims(dims, x), probes)
+    cost = Cost(len(along), len(along) + 2, 1 + 2 * len(along))
+    total = run(fn, x, lambda engine: engine.laplacian(along), cost, create_graph, fused)
+    return total if probes is None else _mean(total, probes)
 
 
-def jacobian(fn: RowFunction, x: Tensor) -> Tensor:
+@torch.compiler.disable
+def jacobian(fn: RowFunction, x: Tensor, *, create_graph: bool | None = None, fused: bool = False) -> Tensor:
     """The derivative of each output by each input. ``(N, C, D)``.
 
     Example:
         >>> jacobian(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [[[2.0, 0.0], [0.0, 4.0]]]
     """
-    return _from_jacobian(fn, x, lambda slopes: slopes)
+    check_rows(x)
+    return run(fn, x, lambda engine: engine.jacobian(), Cost(x.shape[1], x.shape[1] + 1, 1), create_graph, fused)
 
 
-def divergence(fn: RowFunction, x: Tensor) -> Tensor:
-    """The trace of the Jacobian, for ``C == D``. ``(N,)``.
+@torch.compiler.disable
+def divergence(
+    fn: RowFunction, x: Tensor, *, probes: int | None = None, create_graph: bool | None = None, fused: bool = False
+) -> Tensor:
+    """The trace of the Jacobian, for ``C == D``. ``(N,)``. ``probes`` is as for ``laplacian``.
 
     Example:
         >>> divergence(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [6.0]
     """
-    return _from_jacobian(fn, x, _trace)
+    along = _directions(x, parse_dims(None, x), probes)
+    cost = Cost(len(along), len(along) + 1, len(along), per_output=False)
+    total = run(fn, x, lambda engine: engine.divergence(along), cost, create_graph, fused)
+    return total if probes is None else _mean(total, probes)
 
 
 @torch.compiler.disable
-def hessian(fn: RowFunction, x: Tensor) -> Tensor:
+def hessian(fn: RowFunction, x: Tensor, *, create_graph: bool | None = None, fused: bool = False) -> Tensor:
     """All second derivatives of each output. ``(N, C, D, D)``.
 
     Example:
@@ -99,55 +102,64 @@ def hessian(fn: RowFunction, x: Tensor) -> Tensor:
         [[[[0.0, 1.0], [1.0, 0.0]]]]
     """
     check_rows(x)
-    with _differentiating() as allow_graph:
-        reverse = ReversePass(fn, x, allow_graph)
-        return reverse.hessian(reverse.slopes(for_second_order=True))
+    width = x.shape[1]
+
+    def operator(engine: Any) -> Tensor:
+        if isinstance(engine, ReversePass):
+            return engine.hessian()
+        pairs = [tuple(sorted(pair)) for pair in product(range(width), repeat=2)]
+        return torch.stack(engine.partials(pairs), 2).unflatten(2, (width, width))
+
+    obstacle = "A Hessian of many columns has too many entries" if width > _MOST_FORWARD_HESSIAN_COLUMNS else None
+    cost = Cost(width, (width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
+    return run(fn, x, operator, cost, create_graph, fused)
 
 
 @torch.compiler.disable
-def _from_jacobian(fn: RowFunction, x: Tensor, reduce: RowFunction) -> Tensor:
-    check_rows(x)
-    with _differentiating() as allow_graph:
-        tape = _try_tape(fn, x, allow_graph, x.shape[1])
-        # Forward costs a pass for each input, autograd one for each output.
-        if tape and x.shape[1] <= 2 * tape.columns:
-            return propagate(tape, x, range(x.shape[1]), 0, [lambda stack: reduce(stack[1:].permute(1, 2, 0))])[0]
-        if tape:
-            _log.debug("Using autograd. It is quicker for a Jacobian with few outputs.")
-        reverse = ReversePass(fn, x, allow_graph)
-        return reduce(reverse.jacobian(reverse.slopes(for_second_order=False)))
+def partials(
+    fn: RowFunction,
+    x: Tensor,
+    wanted: Iterable[Sequence[int] | str],
+    names: str | Sequence[str] | None = None,
+    *,
+    create_graph: bool | None = None,
+    fused: bool = False,
+) -> tuple[Tensor, ...]:
+    """Derivatives of any order from one call: an ``(N, C)`` tensor for each entry of ``wanted``.
+
+    An entry is a tuple of columns of ``x``, such as ``(0, 0, 1)``, or ``()`` for the value. With ``names``, which has a
+    letter for each column, it is a string such as ``"xxt"`` or ``""``.
+
+    Example:
+        >>> u, u_t, u_xxx = partials(lambda p: p[:, :1] ** 3 * p[:, 1:], torch.ones(1, 2), ["", "t", "xxx"], "xt")
+        >>> u.item(), u_t.item(), u_xxx.item()
+        (1.0, 1.0, 6.0)
+    """
+    indices = parse_wanted(wanted, names, x)
+    return run(fn, x, lambda engine: engine.partials(indices), _cost_of(indices), create_graph, fused)
 
 
-def _trace(slopes: Tensor) -> Tensor:
-    if slopes.shape[1] != slopes.shape[2]:
-        raise ValueError(
-            f"Expected `fn(x)` in the shape of `x`, with {slopes.shape[2]} columns, but got {slopes.shape[1]}. For a "
-            "divergence over some of the columns, sum those entries of `ops.jacobian`."
-        )
-    return slopes.diagonal(dim1=1, dim2=2).sum(1)
+def _cost_of(indices: list[Index]) -> Cost:
+    # Each level of nesting doubles the graph that autograd walks.
+    passes = sum(2 ** len(prefix) for prefix in {index[:length] for index in indices for length in range(len(index))})
+    if not 0 < max(map(len, indices)) <= _HIGHEST_FORWARD_ORDER:
+        return Cost(0, 0, passes, obstacle=f"Only orders from 1 to {_HIGHEST_FORWARD_ORDER} are carried forward")
+    streams = len(closure(indices))
+    return Cost(streams - 1, streams, passes)
 
 
-@contextmanager
-def _differentiating() -> Iterator[bool]:
-    """Turn grad mode on, and yield whether the caller had it on and so may get a graph."""
-    allow_graph = is_recording()
-    # Compiled code has no second derivative. Torch can suspend it from 2.6 on.
-    uncompiled = getattr(torch.compiler, "set_stance", nullcontext)("force_eager")
-    with uncompiled, torch.inference_mode(False), torch.enable_grad():
-        yield allow_graph
+def _directions(x: Tensor, columns: list[int], probes: int | None) -> list[int] | Tensor:
+    """The columns, or ``(probes, N, D)`` random signs in them. Drawn here, so that both engines get the same."""
+    if probes is None:
+        return columns
+    check_probes(probes)
+    with torch.inference_mode(False):
+        signs = torch.empty(probes, *x.shape, dtype=x.dtype, device=x.device).bernoulli_().mul_(2).sub_(1)
+        for column in set(range(x.shape[1])) - set(columns):
+            signs.select(2, column).zero_()
+    return signs
 
 
-def _try_tape(fn: RowFunction, x: Tensor, allow_graph: bool, directions: int) -> Tape | None:
-    try:
-        if allow_graph and x.requires_grad:
-            raise Unsupported("`x` requires grad, so the result needs a graph")
-        if len(x) * (1 + directions) < _LEAST_FORWARD_WORK:
-            raise Unsupported("There are too few rows to repay recording `fn`")
-        if type(x) not in (Tensor, nn.Parameter):
-            raise Unsupported("`x` is a tensor subclass")
-        if isinstance(fn, DistributedDataParallel):
-            raise Unsupported("Each call of a DDP wrapper is a collective")
-        return Tape(fn, x, allow_graph)
-    except Unsupported as reason:
-        _log.debug("Using autograd. %s.", str(reason))
-        return None
+def _mean(total: Tensor, probes: int) -> Tensor:
+    with torch.inference_mode(False), torch.enable_grad():  # `create_graph=True` holds under `no_grad` too
+        return total / probes

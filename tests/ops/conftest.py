@@ -1,10 +1,10 @@
 import pytest
 
-from lightning_inputgrad.ops import _operators
+from lightning_inputgrad.ops import _engines
 from lightning_inputgrad.ops._forward import replay
 
 
 @pytest.fixture(autouse=True)
 def _small_inputs_go_forward_in_several_chunks(monkeypatch):
-    monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**15)
-    monkeypatch.setattr(_operators, "_LEAST_FORWARD_WORK", 1024)
+    monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**12)
+    monkeypatch.setattr(_engines, "LEAST_FORWARD_WORK", 100)

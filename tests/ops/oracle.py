@@ -2,14 +2,16 @@
 
 import logging
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
+from lightning_inputgrad.ops import _engines
 
 # Enough for the operators to choose forward propagation, under the limit that conftest.py sets.
-ROWS = 600
+ROWS = 60
 
 
 def rows(count=ROWS, columns=3, seed=1):
@@ -33,6 +35,23 @@ def stock_hessian(fn, x):
     return finite_differences(lambda x: stock_jacobian(fn, x), x)
 
 
+def stock_partial(fn, x, index):
+    """By nested ``autograd.grad``, with a graph."""
+    x = x if x.requires_grad else x.detach().requires_grad_(True)
+    columns = fn(x).unbind(1)
+    for dim in index:
+        columns = [_slope(column, x)[:, dim] for column in columns]
+    return torch.stack(columns, 1)
+
+
+def _slope(y, x):
+    return torch.autograd.grad(y.sum(), x, create_graph=True, materialize_grads=True)[0] if y.requires_grad else 0 * x
+
+
+def stock_laplacian(fn, x):
+    return sum(stock_partial(fn, x, (dim, dim)) for dim in range(x.shape[1]))
+
+
 def check_derivatives(fn, x, dims=None):
     got = ops.derivatives(fn, x, dims)
     diagonal = stock_hessian(fn, x).diagonal(dim1=2, dim2=3)
@@ -42,10 +61,39 @@ def check_derivatives(fn, x, dims=None):
     assert_close(ops.laplacian(fn, x, dims), got.laplacian)
 
 
+def check_adjoint(results, *leaves, step=1e-6):
+    """The gradient of a random mix of ``results()`` against finite differences, along a random line for each leaf."""
+    weights = [torch.randn_like(result) for result in results()]
+
+    def loss():
+        return sum((weight * result).sum() for weight, result in zip(weights, results(), strict=True))
+
+    for leaf, gradient in zip(leaves, torch.autograd.grad(loss(), leaves, materialize_grads=True), strict=True):
+        line, start, ends = torch.randn_like(leaf), leaf.detach().clone(), []
+        for shift in (step, -step):
+            leaf.data.copy_(start + shift * line)
+            ends.append(loss().detach())
+        leaf.data.copy_(start)
+        assert_close((gradient * line).sum(), (ends[0] - ends[1]) / (2 * step), rtol=2e-5, atol=2e-5)
+
+
 @contextmanager
-def fallbacks(caplog):
+def fallbacks():
     """Yields a list that afterwards holds the reasons for which calls took autograd."""
-    reasons = []
-    with caplog.at_level(logging.DEBUG, "lightning_inputgrad.ops"):
+    reasons, handler, log = [], logging.Handler(), logging.getLogger("lightning_inputgrad.ops")
+    handler.emit, level = lambda record: reasons.append(record.getMessage()), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    try:
         yield reasons
-    reasons += caplog.messages
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+@contextmanager
+def forward_only():
+    """Each call in the block must be able to take the forward path, also where autograd would be quicker."""
+    with fallbacks() as reasons, mock.patch.object(_engines, "_pays", lambda *_: True):
+        yield
+    assert reasons == []

@@ -126,24 +126,17 @@ class Cube(torch.autograd.Function):
         return gradient * 3 * ctx.saved_tensors[0] ** 2
 
 
-def written_through_a_view(x):
-    result = x.sin()
-    result[:, :1].mul_(x[:, 1:2])
-    return result
-
-
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (torch.atan, "aten.atan.default: it has no forward rule"),
-        (lambda x: torch.where(x > 0, x**3, x), "aten.gt"),
+        (lambda x: x.sin().cumsum(1), "aten.cumsum.default: it has no forward rule"),
+        (lambda x: x.flip(0).sin().flip(0), "works across rows"),
         (lambda x: x.sin() if x.abs().max() > 0 else x, "aten.max"),
         (Cube.apply, "custom autograd function"),
-        (written_through_a_view, "memory that another tensor shares"),
     ],
 )
-def test_fallback_is_right_and_names_its_cause(fn, reason, caplog):
-    with fallbacks(caplog) as reasons:
+def test_fallback_is_right_and_names_its_cause(fn, reason):
+    with fallbacks() as reasons:
         check_derivatives(fn, rows())
     assert reason in reasons[0]
 

@@ -1,149 +1,138 @@
-"""A value together with its derivatives, and the calculus that all forward rules are built from."""
+"""The product rule and the chain rule on jets of any order, and their adjoints.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+The chain rule also takes a list with one tensor for each stream, which is the form that compiles well.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Constant = Tensor | float
+from lightning_inputgrad.ops._forward.streams import Streams, Term, symmetric
+
+Jet = Tensor | list[Tensor]
+# A factor and a tensor. Keeping them apart saves a pass over memory.
+Scaled = tuple[float, Tensor]
+Bilinear = Callable[[Tensor, Tensor], Tensor]
 
 
-class Unsupported(RuntimeError):
-    """The forward rules cannot follow ``fn``. The message says why."""
+def product(streams: Streams, multiply: Bilinear, a: Tensor, b: Tensor) -> Tensor:
+    """A factor with only one stream is constant in the input."""
+    if len(a) == 1 or len(b) == 1:
+        return multiply(a, b)
+    result = multiply(a, b[:1])
+    _accumulate(result[1:], multiply, a[:1], b[1:], 1)
+    for stream, terms in enumerate(streams.leibniz):
+        for weight, left, right in terms[1:-1]:
+            _accumulate(result[stream], multiply, a[left], b[right], weight)
+    return result
 
 
-class Chunk(NamedTuple):
-    """Which rows and which derivatives are being carried."""
-
-    start: int
-    stop: int
-    total_rows: int
-    # The Laplacian sums over this many of the first directions. With 0, none is carried.
-    summed: int
-
-
-class Slopes(NamedTuple):
-    """The derivatives of an elementwise function. The second is ``factor * second``, times ``first`` if ``relative``.
-
-    That form lets common activations return tensors they have already, which saves passes over memory.
-    """
-
-    first: Tensor
-    second: Tensor | None = None
-    factor: float = 1.0
-    relative: bool = False
-    # The slopes may be infinite, which must not turn the zeros of other directions into NaN.
-    singular: bool = False
+def product_adjoint(streams: Streams, multiply: Bilinear, gradient: Tensor, other: Tensor) -> Tensor:
+    """The gradient of a jet that was multiplied by ``other``. ``multiply(gradient, other)`` is that of one stream."""
+    result = multiply(gradient, other[:1])
+    if len(other) > 1:
+        for stream, terms in enumerate(streams.leibniz):
+            for weight, left, right in terms[:-1]:
+                _accumulate(result[left], multiply, gradient[stream], other[right], weight)
+    return result
 
 
-@dataclass(slots=True)
-class Jet:
-    """Value, directional derivatives and Laplacian, stacked on a new first axis so that a layer is one product."""
-
-    stack: Tensor
-    chunk: Chunk
-    # Nothing reads this jet again, so a rule may overwrite it.
-    spare: bool = False
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape that ``fn`` sees: all rows, not only this chunk's."""
-        rows_per_input_row = self.stack.shape[1] // (self.chunk.stop - self.chunk.start)
-        return (self.chunk.total_rows * rows_per_input_row, *self.stack.shape[2:])
-
-    def like(self, stack: Tensor) -> "Jet":
-        """A result that owns ``stack``."""
-        return Jet(stack, self.chunk, spare=True)
-
-    def copy_of(self, view: Tensor) -> "Jet":
-        """A result made of a view. It is copied, so that no two jets share memory."""
-        return self.like(view.clone(memory_format=torch.contiguous_format))
-
-    def kept(self) -> "Jet":
-        """This jet, for a rule that reads it more than once."""
-        return Jet(self.stack, self.chunk)
-
-    def writable(self) -> Tensor:
-        return self.stack if self.spare else self.stack.clone()
-
-    def axis(self, dim: int) -> int:
-        """Where a dimension of the value lies in the stack."""
-        ndim = self.stack.ndim - 1
-        if not 0 < dim + ndim * (dim < 0) < ndim:
-            raise Unsupported("it works across rows")
-        return dim % ndim + 1
-
-    def align(self, constant: Constant) -> Constant:
-        """The part of a constant that belongs to this chunk."""
-        if not isinstance(constant, Tensor) or constant.ndim < self.stack.ndim - 1:
-            return constant
-        if constant.ndim >= self.stack.ndim or len(constant) not in (1, self.shape[0]):
-            raise Unsupported("it broadcasts across rows")
-        if len(constant) == 1:
-            return constant
-        scale = len(constant) // self.chunk.total_rows
-        return constant[self.chunk.start * scale : self.chunk.stop * scale]
-
-
-def chain(stack: Tensor, chunk: Chunk, slopes: Slopes) -> None:
-    """Apply the chain rule in place: ``J <- f' J`` and ``L <- f' L + f'' |J|^2``."""
-    derivatives = stack[1:]
-    squares = None
-    if chunk.summed and slopes.second is not None:
-        squares = _dot(stack, stack, chunk.summed)
-        if slopes.relative:
-            stack[-1].addcmul_(slopes.second, squares, value=slopes.factor)
-    if slopes.singular:
-        derivatives.copy_(torch.where(derivatives == 0, 0, derivatives * slopes.first))
+def _accumulate(total: Tensor, multiply: Bilinear, a: Tensor, b: Tensor, weight: int) -> None:
+    if multiply is torch.mul:
+        total.addcmul_(a, b, value=weight)
     else:
-        derivatives.mul_(slopes.first)
-    if squares is not None and slopes.second is not None and not slopes.relative:
-        second = torch.where(squares == 0, 0, slopes.second) if slopes.singular else slopes.second
-        stack[-1].addcmul_(second, squares, value=slopes.factor)
+        total.add_(multiply(a, b), alpha=weight)
 
 
-def multiply(left: Jet, right: Jet | Constant) -> Jet:
-    if not isinstance(right, Jet):
-        factor = left.align(right)
-        return left.like(left.stack.mul_(factor) if _can_hold(left, factor) else left.stack * factor)
-    _check_same_rows(left, right)
-    product = left.stack * right.stack[0]
-    product[1:].addcmul_(right.stack[1:], left.stack[0])
-    if left.chunk.summed:
-        product[-1].add_(_dot(left.stack, right.stack, left.chunk.summed), alpha=2)
-    return left.like(product)
+def chain(streams: Streams, slopes: Sequence[Tensor], x: Jet, out: Jet) -> None:
+    """Write the derivatives of ``f(x)`` to ``out``, which may be ``x``.
+
+    ``slopes[k]`` is the k-th derivative of ``f`` at the value of ``x``. Those past the end are zero.
+    """
+    bells = _bell_values(streams, x, len(slopes) - 1)
+    if isinstance(out, list):
+        for target, source in zip(out[1:], x[1:], strict=True):
+            target.copy_(source * slopes[1])
+    elif out is x:
+        out[1:].mul_(slopes[1])
+    else:
+        torch.mul(x[1:], slopes[1], out=out[1:])  # type: ignore[arg-type]
+    for (k, stream), (factor, bell) in bells.items():
+        out[stream].addcmul_(slopes[k], bell, value=factor)
 
 
-def add(left: Jet, right: Jet | Constant, alpha: float = 1) -> Jet:
-    if isinstance(right, Jet):
-        _check_same_rows(left, right)
-        if _can_hold(left, right.stack):
-            return left.like(left.stack.add_(right.stack, alpha=alpha))
-        return left.like(torch.add(left.stack, right.stack, alpha=alpha))
-    offset = left.align(right)
-    stack = left.stack
-    if not _can_hold(left, offset):
-        stack = left.copy_of(torch.broadcast_tensors(stack, torch.as_tensor(offset, device=stack.device))[0]).stack
-    stack[0].add_(offset, alpha=alpha)
-    return left.like(stack)
+def slope_jet(streams: Streams, slopes: Sequence[Tensor], x: Jet) -> list[Scaled]:
+    """The jet of ``f'(x)``, which is all that the adjoint of ``chain`` needs. Streams past the end are zero."""
+    if len(slopes) == 2:
+        return [(1, slopes[1])]
+    parts = [slopes[1], *(source * slopes[2] for source in unstacked(x)[1:])]
+    for (k, stream), (factor, bell) in _bell_values(streams, x, len(slopes) - 2).items():
+        parts[stream].addcmul_(slopes[k + 1], bell, value=factor)
+    return [(1, part) for part in parts]
 
 
-def _dot(left: Tensor, right: Tensor, directions: int) -> Tensor:
-    # One direction at a time: a product of the whole stacks would be written out and read again.
-    lefts = left[1 : directions + 1].unbind()
-    rights = lefts if right is left else right[1 : directions + 1].unbind()
-    total = lefts[0] * rights[0]
-    for one, other in zip(lefts[1:], rights[1:], strict=True):
-        total.addcmul_(one, other)
-    return total
+def quadratic_jet(streams: Streams, first: Tensor, linear: float, square: float, y: Jet) -> list[Scaled]:
+    """``slope_jet`` from the result ``y``, for a function with ``f' = a + linear * f + square * f**2``."""
+    parts = unstacked(y)
+    if not square:
+        return [(1, first), *((linear, part) for part in parts[1:])]
+    jet = [(1.0, first)]
+    for part, terms in zip(parts[1:], _square_terms(streams), strict=True):
+        factor, total = sum_of_products((square * weight, parts[left], parts[right]) for weight, left, right in terms)
+        jet.append((factor, total.add_(part, alpha=linear / factor) if linear else total))
+    return jet
 
 
-def _can_hold(jet: Jet, other: Constant) -> bool:
-    sizes = zip(reversed(jet.stack.shape), reversed(getattr(other, "shape", ())), strict=False)
-    return jet.spare and all(theirs in (1, own) for own, theirs in sizes)
+def chain_adjoint(streams: Streams, slope: Sequence[Scaled], gradient: Jet) -> None:
+    """Turn the gradient of ``f(x)`` into that of ``x``, in place."""
+    parts = unstacked(gradient)
+    # Each stream takes from those after it only, which are still unchanged.
+    for part, terms in zip(parts, _transposed_terms(streams), strict=True):
+        part.mul_(slope[0][1])
+        for weight, later, own in terms if len(slope) > 1 else ():
+            part.addcmul_(parts[later], slope[own][1], value=weight * slope[own][0])
 
 
-def _check_same_rows(left: Jet, right: Jet) -> None:
-    if left.stack.ndim != right.stack.ndim or left.stack.shape[1] != right.stack.shape[1]:
-        raise Unsupported("it broadcasts across rows")
+def sum_of_products(terms: Iterable[tuple[float, Tensor, Tensor]]) -> Scaled:
+    # One at a time: a product of whole stacks would be written out and read again.
+    (factor, a, b), *rest = terms
+    total = a * b
+    for weight, a, b in rest:
+        total.addcmul_(a, b, value=weight / factor)
+    return factor, total
+
+
+def unstacked(jet: Jet) -> Sequence[Tensor]:
+    return jet if isinstance(jet, list) else jet.unbind()
+
+
+def _bell_values(streams: Streams, x: Jet, highest: int) -> dict[tuple[int, int], Scaled]:
+    if min(highest, streams.order) < 2:
+        return {}
+    parts, values = unstacked(x), dict[tuple[int, int], Scaled]()
+    for (k, stream), terms in streams.bell.items():
+        if k <= highest:
+            lefts = [(1, parts[term.left]) if k == 2 else values[k - 1, term.left] for term in terms]
+            values[k, stream] = sum_of_products(
+                (term.weight * factor, left, parts[term.right])
+                for term, (factor, left) in zip(terms, lefts, strict=True)
+            )
+    return values
+
+
+@lru_cache(64)
+def _square_terms(streams: Streams) -> list[tuple[Term, ...]]:
+    return list(map(symmetric, streams.leibniz[1:]))
+
+
+@lru_cache(64)
+def _transposed_terms(streams: Streams) -> list[list[Term]]:
+    """For each stream of a factor: the later streams of the product that it enters, and with which of the other's."""
+    transposed: list[list[Any]] = [[] for _ in range(len(streams))]
+    for stream, terms in enumerate(streams.leibniz):
+        for weight, left, right in terms[:-1]:
+            transposed[left].append(Term(weight, stream, right))
+    return transposed

@@ -1,69 +1,203 @@
-"""Carrying derivatives forward along a tape, a chunk of rows at a time and without a graph."""
+"""Carrying derivatives forward through a program, and gradients back, a chunk of rows at a time."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward.jets import Chunk, Jet
-from lightning_inputgrad.ops._forward.rules import RULES
-from lightning_inputgrad.ops._forward.tape import Step, Tape, fill
+from lightning_inputgrad.ops._forward import fusing
+from lightning_inputgrad.ops._forward.program import Program, Value
+from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Setting, Trace
+from lightning_inputgrad.ops._forward.streams import Streams
 
 # The size of the widest jet. A CPU wants it near its cache. A GPU wants few, large kernels.
 CPU_CHUNK_BYTES = 2**20
 GPU_CHUNK_BYTES = 2**27
 # Below this, reading the weights costs more than the cache saves.
-_FEWEST_ROWS = 16
+FEWEST_ROWS = 16
 
-Part = Callable[[Tensor], Tensor]
+Traces = list[Trace | None]
 
 
-def propagate(tape: Tape, x: Tensor, directions: Sequence[int], summed: int, parts: Sequence[Part]) -> list[Tensor]:
-    """Carry the slopes along ``directions``, and the Laplacian over the first ``summed`` of them, to the output.
+def chunk_bytes(device: torch.device) -> int:
+    return CPU_CHUNK_BYTES * torch.get_num_threads() if device.type == "cpu" else GPU_CHUNK_BYTES
 
-    The output's stack holds the value, the slopes and the Laplacian. Each of ``parts`` takes what it needs from it,
-    with the rows first, so that nothing else is ever held for all rows.
+
+class Reading(NamedTuple):
+    """One result, taken from the output's jet.
+
+    An int takes that stream, ``(N, C)``. A slice takes several, ``(N, C, k)``. ``None`` takes the sum of each slope's
+    component along its own direction, ``(N,)``.
     """
-    seed = x.new_zeros(1 + len(directions) + bool(summed), 1, x.shape[1])
-    seed[1 : 1 + len(directions), 0] = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[list(directions)]
-    empty = x.new_empty(len(seed), 0, tape.columns)
-    results = [x.new_empty(len(x), *part(empty).shape[1:]) for part in parts]
-    row_bytes = len(seed) * max(sample.stack.numel() for sample in tape.samples) * x.element_size()
-    budget = CPU_CHUNK_BYTES * torch.get_num_threads() if x.device.type == "cpu" else GPU_CHUNK_BYTES
-    chunk_rows = max(budget // row_bytes, _FEWEST_ROWS)
-    with torch.inference_mode():  # also skips the bookkeeping for views and versions
-        plan = list(zip(map(_with_contiguous_weights, tape.steps), _last_reads(tape), strict=True))
-        for start in range(0, len(x), chunk_rows):
-            chunk = Chunk(start, min(start + chunk_rows, len(x)), len(x), summed)
-            jets = {0: Jet(seed.repeat(1, chunk.stop - start, 1), chunk)}
-            jets[0].stack[0] = x[start : chunk.stop]
-            _replay(plan, jets)
-            for result, part in zip(results, parts, strict=True):
-                result[start : chunk.stop] = part(jets[tape.output].stack)
-    return results
+
+    streams: int | slice | None
+
+    def take(self, jet: Tensor, directions: Tensor) -> Tensor:
+        if self.streams is None:
+            return (jet[1:] * directions).sum((0, 2))
+        return jet[self.streams] if isinstance(self.streams, int) else jet[self.streams].permute(1, 2, 0)
+
+    def put(self, jet: Tensor, directions: Tensor, gradient: Tensor) -> None:
+        """The adjoint of ``take``."""
+        if self.streams is None:
+            jet[1:].addcmul_(directions, gradient[:, None])
+        else:
+            self.take(jet, directions).add_(gradient)
+
+    def order(self, streams: Streams) -> int:
+        return streams.orders[self.streams] if isinstance(self.streams, int) else 1
 
 
-def _replay(plan: list[tuple[Step, set[int]]], jets: dict[int, Jet]) -> None:
-    for step, last_reads in plan:
-        args = fill(step.args, jets)
-        for slot in last_reads:
-            jets.pop(slot).spare = step.reads.count(slot) == 1
-        made = step.rule(*args, **step.kwargs)
-        for slot, jet in zip(step.writes, made if isinstance(made, list) else [made], strict=True):
-            jet.spare, jets[slot] = False, jet
+class Replay:
+    """One pass over all rows. ``directions`` seeds the slopes: ``(k, 1, D)``, or ``(k, N, D)`` if they differ by row."""
+
+    def __init__(
+        self, program: Program, streams: Streams, directions: Tensor, readings: Sequence[Reading], fused: bool
+    ) -> None:
+        self.program, self._directions, self._readings = program, directions, readings
+        self._setting = Setting(streams, fused and len(streams) <= fusing.MOST_STREAMS)
+        row_bytes = len(streams) * program.widest_row * program.dtype.itemsize
+        count = math.ceil(program.rows / max(chunk_bytes(program.device) // row_bytes, FEWEST_ROWS))
+        size = math.ceil(program.rows / count)
+        self._chunks = [range(start, min(start + size, program.rows)) for start in range(0, program.rows, size)]
+        self._data = [constant.data for constant in program.constants]
+
+    def forward(self, x: Tensor, needs: Flags | None) -> tuple[list[Tensor], list[Traces]]:
+        """The results. If ``needs`` says which of ``x`` and the constants need a gradient, also what that takes."""
+        schedule, traces = _Schedule(self.program, needs), []
+        empty = x.new_empty(len(self._setting.streams), 0, self.program.output.shape[1])
+        results = [x.new_empty(len(x), *own.take(empty, self._directions[:, :0]).shape[1:]) for own in self._readings]
+        with torch.inference_mode(needs is None), torch.no_grad():  # the first skips the bookkeeping for views
+            for rows in self._chunks:
+                jet, trace = self._run(schedule, rows, x, self._data)
+                traces += [trace] * (needs is not None)
+                for result, reading in zip(results, self._readings, strict=True):
+                    result[rows.start : rows.stop] = reading.take(jet, self._directions_of(rows))
+        return results, traces
+
+    def backward(
+        self, x: Tensor, gradients: Sequence[Tensor | None], needs: Flags, traces: list[Traces]
+    ) -> list[Tensor | None]:
+        """The gradients of ``x`` and the constants. Without ``traces``, each chunk runs forward again first."""
+        program, streams = self.program, self._setting.streams
+        used = [
+            (own, gradient) for own, gradient in zip(self._readings, gradients, strict=True) if gradient is not None
+        ]
+        schedule = _Schedule(program, needs)
+        wanted = schedule.wanted(min((reading.order(streams) for reading, _ in used), default=math.inf))
+        sources = [program.values[0], *(constant.value for constant in program.constants)]
+        totals: dict[int, Tensor] = {}
+        for number, rows in enumerate(self._chunks):
+            trace = traces[number] if traces else self._run(schedule, rows, x, self._data)[1]
+            seed = x.new_zeros(len(streams), len(rows), program.output.shape[1])
+            for reading, gradient in used:
+                reading.put(seed, self._directions_of(rows), gradient[rows.start : rows.stop])
+            found = self._pull_back(seed, trace, wanted)
+            for value in sources:
+                if value.slot in found:
+                    if value.slot not in totals:
+                        totals[value.slot] = x.new_zeros(1, *value.shape)
+                    self._part(totals[value.slot], value, rows).add_(found[value.slot][:1])
+        return [totals.get(value.slot) for value in sources]
+
+    def recorded(self, x: Tensor, constants: Sequence[Tensor]) -> list[Tensor]:
+        """The results once more, in operations that autograd follows to any order."""
+        rows = range(len(x))
+        jet, _ = self._run(_Schedule(self.program, None, overwrites=False), rows, x, constants)
+        return [reading.take(jet, self._directions_of(rows)) for reading in self._readings]
+
+    def _directions_of(self, rows: range) -> Tensor:
+        return self._directions if self._directions.shape[1] == 1 else self._directions[:, rows.start : rows.stop]
+
+    def _part(self, whole: Tensor, value: Value, rows: range) -> Tensor:
+        if value.axis is None:
+            return whole
+        each = value.shape[value.axis] // self.program.rows
+        return whole.narrow(value.axis + 1, rows.start * each, len(rows) * each)
+
+    def _run(self, schedule: "_Schedule", rows: range, x: Tensor, data: Sequence[Tensor]) -> tuple[Tensor, Traces]:
+        program, setting, directions = self.program, self._setting, self._directions_of(rows)
+        slots = {
+            own.value.slot: self._part(whole, own.value, rows)
+            for own, whole in zip(program.constants, data, strict=True)
+        }
+        slots[0] = x.new_zeros(len(setting.streams), len(rows), x.shape[1])
+        slots[0][0], slots[0][1 : 1 + len(directions)] = x[rows.start : rows.stop], directions
+        traces: Traces = []
+        for (step, reads, writes), spare, keeps, last_reads in schedule:
+            operands = [slots[slot] for slot in reads]
+            slots[writes] = result = step.forward(setting, operands, spare)
+            if keeps is None:
+                traces.append(None)
+            else:
+                kept = {position: result if position == RESULT else operands[position] for position in keeps}
+                traces.append(Trace([operand.shape for operand in operands], kept))
+            for slot in last_reads:
+                del slots[slot]
+        return slots[program.output.slot], traces
+
+    def _pull_back(self, seed: Tensor, traces: Traces, wanted: list[Flags]) -> dict[int, Tensor]:
+        gradients = {self.program.output.slot: seed}
+        for (step, reads, writes), trace, flags in zip(
+            *map(reversed, (self.program.instructions, traces, wanted)), strict=True
+        ):
+            gradient = gradients.pop(writes, None)
+            if gradient is not None and any(flags):
+                for slot, flag, part in zip(
+                    reads, flags, step.backward(self._setting, gradient, trace, flags), strict=True
+                ):
+                    if flag:
+                        gradients[slot] = gradients[slot].add_(part) if slot in gradients else part
+        return gradients
 
 
-def _with_contiguous_weights(step: Step) -> Step:
-    """``nn.Linear`` multiplies by a transposed view, which takes a fifth longer, in every chunk."""
-    if step.rule not in (RULES["addmm"], RULES["mm"]):
-        return step
-    return step._replace(args=[*step.args[:-1], step.args[-1].contiguous()])
+class _Schedule:
+    """What is the same for every chunk: which tensors each step may overwrite, must keep and reads last."""
 
+    def __init__(self, program: Program, needs: Flags | None, overwrites: bool = True) -> None:
+        self._program = program
+        sources = (0, *(constant.value.slot for constant in program.constants))
+        self._needing = {slot for slot, flag in zip(sources, needs or (), strict=False) if flag}
+        last_reader = {slot: own.writes for own in program.instructions for slot in own.reads}
+        last_reader[program.output.slot] = -1
+        owned = {0}
+        self._rows = []
+        for instruction in program.instructions:
+            step, reads, writes = instruction
+            keeps = None
+            if step.has_adjoint and not self._needing.isdisjoint(reads):
+                self._needing.add(writes)
+                keeps = step.keeps(tuple(slot in self._needing for slot in reads))
+                owned -= {reads[position] for position in keeps if position != RESULT}
+            last_reads = {slot for slot in reads if last_reader[slot] == writes}
+            spare = tuple(
+                overwrites and slot in owned and slot in last_reads and reads.count(slot) == 1 for slot in reads
+            )
+            if step.is_view and not spare[0]:
+                owned.discard(reads[0])
+            elif RESULT not in (keeps or ()):
+                owned.add(writes)
+            self._rows.append((instruction, spare, keeps, last_reads))
 
-def _last_reads(tape: Tape) -> list[set[int]]:
-    """For each step, the slots that nothing reads afterwards."""
-    needed, last_reads = {tape.output}, []
-    for step in reversed(tape.steps):
-        last_reads.append(set(step.reads) - needed)
-        needed.update(step.reads)
-    return last_reads[::-1]
+    def __iter__(self) -> Iterator[tuple]:
+        return iter(self._rows)
+
+    def wanted(self, order: float) -> list[Flags]:
+        """Which gradients each step passes back, if the loss uses derivatives of ``order`` and above.
+
+        The last bias has no part in a derivative. Like autograd, we give it no gradient rather than zeros.
+        """
+        values, lowest, wanted = self._program.values, {self._program.output.slot: order}, []
+        for step, reads, writes in reversed(self._program.instructions):
+            own, degrees, flags = lowest.get(writes, math.inf), [values[slot].degree for slot in reads], []
+            is_reached = own < math.inf and own <= values[writes].degree and step.has_adjoint
+            for position, slot in enumerate(reads):
+                theirs = 0 if step.mixes_orders(position, degrees) else own
+                # Of the input's streams only the value leads to `x`.
+                flags.append(is_reached and slot in self._needing and theirs <= (degrees[position] if slot else 0))
+                if flags[-1]:
+                    lowest[slot] = min(theirs, lowest.get(slot, math.inf))
+            wanted.append(tuple(flags))
+        return wanted[::-1]

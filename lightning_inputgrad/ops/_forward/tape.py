@@ -1,157 +1,247 @@
 """Recording what ``fn`` does to its input, without computing it.
 
-``fn`` runs once, on a placeholder with the shape of all rows. So it never sees a chunk, and whatever it derives from
-the number of rows, or holds for each row, is right.
+``fn`` runs once, on a placeholder with the shape and strides of all rows. So it never sees a chunk, and whatever it
+derives from the number of rows, or holds for each row, is right. The placeholder requires grad, as the input does under
+the other engine.
 """
 
 import weakref
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad.ops._forward.jets import Chunk, Jet, Unsupported
-from lightning_inputgrad.ops._forward.rules import RULES
-from lightning_inputgrad.ops._forward.rules.elementwise import ELEMENTWISE
-from lightning_inputgrad.ops._forward.rules.rearranging import VIEWING
+from lightning_inputgrad._utils.graph import leaves_behind
+from lightning_inputgrad.ops._forward.placeholders import Layout, Memory, Placeholder, layouts_of_result
+from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.rules import COMPOSITE, PRIMITIVE, generic
+from lightning_inputgrad.ops._forward.rules.composite import WITHOUT_POLES
+from lightning_inputgrad.ops._forward.rules.operands import detached
 
-# These read the shape of their argument and nothing else.
-_FACTORIES = {"empty_like", "full_like", "new_empty", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
-
-
-class Slot(NamedTuple):
-    """Stands for a jet among a step's arguments. Slot 0 is the input."""
-
-    number: int
-
-
-class Step(NamedTuple):
-    rule: Callable[..., Jet | list[Jet]]
-    args: list[Any]
-    kwargs: dict[str, Any]
-    reads: list[int]
-    writes: range
+# These read the layout of their argument and nothing else.
+_FACTORIES = {
+    *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
+    *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
+}
 
 
-def fill(args: list[Any], jets: Any) -> list[Any]:
-    """Put the jets in place of their slots."""
-    return [jets[arg.number] if type(arg) is Slot else fill(arg, jets) if type(arg) is list else arg for arg in args]
-
-
-class _Placeholder(torch_private.DispatchOnlyTensor):
-    tape: "Tape"
-    slot: int
-    shares_memory: bool
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        flat = (item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list) else [arg]))
-        tape = next(item.tape for item in flat if isinstance(item, cls))
-        try:
-            return tape.record(func, args, kwargs)
-        except Exception as error:
-            # Kept, because `fn` may catch the exception and take another route than it would with real data.
-            tape.failure = tape.failure or f"{func}: {error}"
-            raise Unsupported(tape.failure) from None
-
-
-@cache
-def _parse(func: Any) -> tuple[str, bool]:
-    name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
-    return name.removesuffix("_"), name.endswith("_")
-
-
-class Tape:
-    """The steps from the input to the output of ``fn``. Raises ``Unsupported`` if they cannot be carried forward."""
-
-    def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool) -> None:
-        self.steps: list[Step] = []
-        self.failure: str | None = None
-        self._x, self._allow_graph = x, allow_graph
-        # Each rule is tried on the value of one row, which checks its arguments and yields the shape.
-        self.samples: list[Jet] = []
-        self._placeholders: list[weakref.ref[_Placeholder]] = []
-        self._constants: list[tuple[Tensor, int]] = []
-        self.output = self._trace(fn)
-        self.columns = self.samples[self.output].shape[1]
-        if any(placeholder() is not None for placeholder in self._placeholders):
+def record(fn: Callable[[Tensor], Tensor], x: Tensor) -> Program:
+    """Raises ``Unsupported`` if ``fn`` cannot be carried forward. It has then changed no tensor that outlives it."""
+    tape = _Tape(x)
+    try:
+        tape.follow(fn)
+        if any(tensor() is not None for tensor in tape.made):
             raise Unsupported("`fn` keeps an intermediate result, which must be a real tensor")
-        if any(torch_private.version(constant) != version for constant, version in self._constants):
-            raise Unsupported("`fn` changes a constant in place after using it")
+    except Unsupported:
+        tape.program.rewind_generator()
+        raise
+    return tape.program
 
-    def _trace(self, fn: Callable[[Tensor], Tensor]) -> int:
-        sample = Jet(self._x.new_ones(1, 1, self._x.shape[1]), Chunk(0, 1, len(self._x), summed=0))
+
+def _tensors_among(args: Sequence[Any]) -> Iterator[Tensor]:
+    for arg in args:
+        if isinstance(arg, Tensor):
+            yield arg
+        elif isinstance(arg, (list, tuple)):
+            yield from _tensors_among(arg)
+
+
+class _Tape(torch_private.DispatchMode):
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.program, self._input_layout = Program(x), Layout.of(x)._replace(offset=0)
+        self.made: list[weakref.ref[Tensor]] = []
+        self._has_drawn = False
+        self._failure: str | None = None
+        # Real tensors by their storage: those that `fn` has made, has used as constants, and has assigned into.
+        self._fresh: set[int] = set()
+        self._used: set[int] = set()
+        self._adopted: dict[int, tuple[Memory, Any]] = {}
+
+    def fail(self, reason: str) -> NoReturn:
+        # Kept, because `fn` may catch the exception and take another route than it would with real data.
+        self._failure = self._failure or reason
+        raise Unsupported(self._failure) from None
+
+    def follow(self, fn: Callable[[Tensor], Tensor]) -> None:
+        program = self.program
+        x = self._placeholder(program.values[0], self._input_layout).requires_grad_()
+        self._input = weakref.ref(x)
         try:
-            output = fn(self._placeholder(sample, shares_memory=True))
+            # Activation checkpointing would run parts of `fn` again later, on placeholders.
+            with torch.autograd.graph.disable_saved_tensors_hooks("saved tensors have hooks"), self:
+                output = fn(x)
         except Exception as error:
             # If the fault is in `fn` itself, the run on real data raises it again, unchanged.
-            raise Unsupported(self.failure or f"`fn` raised {error!r} on a placeholder") from None
-        if self.failure:
-            raise Unsupported(self.failure)
-        if not isinstance(output, _Placeholder) or output.tape is not self:
-            raise Unsupported("the result is not a tensor computed from the input")
-        if output.ndim != 2 or len(output) != len(self._x) or not output.shape[1]:
-            raise Unsupported("the result is not of shape (N, C)")
-        return output.slot
+            self.fail(f"`fn` raised {error!r} on a placeholder")
+        if self._failure:
+            self.fail(self._failure)
+        value = self._value_of(output) if isinstance(output, Tensor) and self._is_traced(output) else None
+        if value is None or not value.degree:
+            self.fail("the result is not a tensor computed from the input")
+        if len(value.shape) != 2 or value.shape[0] != program.rows or value.axis != 0:
+            self.fail("the result is not of shape (N, C)")
+        if any(leaf is x for leaf in leaves_behind(*(constant.original for constant in program.constants))):
+            self.fail("a custom autograd function hides how a tensor depends on the input")
+        program.finish(value)
 
-    def record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        name, in_place = _parse(func)
-        if name in _FACTORIES:
-            return func(self._x.new_empty(()).expand(args[0].shape), *args[1:], **kwargs)
-        if name not in RULES:
-            raise Unsupported("it has no forward rule")
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        operation, tensors = torch_private.describe(func), list(_tensors_among((*args, *kwargs.values())))
+        if not any(map(self._is_traced, tensors)) or (operation.is_view and type(args[0]) is not Placeholder):
+            return self._run_for_real(func, operation, args, kwargs)
+        try:
+            return self._record(func, operation, args, kwargs, tensors)
+        except Exception as error:
+            self.fail(f"{func}: {error}")
+
+    def _is_traced(self, tensor: Tensor) -> bool:
+        return type(tensor) is Placeholder or bool(self._adopted and _storage_of(tensor) in self._adopted)
+
+    def _run_for_real(self, func: Any, operation: torch_private.Operation, args: tuple, kwargs: dict[str, Any]) -> Any:
+        for position, name in operation.written:
+            for target in _tensors_among([args[position] if position < len(args) else kwargs.get(name)]):
+                if _storage_of(target) in self._used or _storage_of(target) not in self._fresh:
+                    self.fail(f"{func}: it changes a tensor that `fn` did not make or has used already")
+        if operation.is_view and operation.name != "lift_fresh":
+            return func(*args, **kwargs)
+        if not self._has_drawn and torch.Tag.nondeterministic_seeded in func.tags:
+            self._remember_generator()
+        result = func(*args, **kwargs)
+        self._fresh.update(map(_storage_of, _tensors_among([result])))
+        return result
+
+    def _remember_generator(self) -> None:
+        device, self._has_drawn = self.program.device, True
+        module, where = (torch, ()) if device.type in ("cpu", "meta") else (getattr(torch, device.type), (device,))
+        state = module.get_rng_state(*where)
+        self.program.rewind_generator = lambda: module.set_rng_state(state, *where)
+
+    def _record(self, func: Any, operation: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        program, name = self.program, operation.name
+        if torch_private.is_in_backward():
+            raise Unsupported("it is part of a derivative that `fn` takes itself")
+        if name == "detach":  # autograd calls this too, for each result that it saves
+            source = args[0]
+            return self._placeholder(source.value, Layout.of(source), source.memory, source.writes)
         if not torch.is_grad_enabled():
             raise Unsupported("it runs under `no_grad` or in a custom autograd function")
-        if in_place and getattr(args[0], "shares_memory", True):
-            raise Unsupported("it writes to memory that another tensor shares")
-        reads: list[int] = []
-        slots = self._slots(args, reads)
-        arguments = fill(slots, self.samples)
-        result = arguments[0] if name in ELEMENTWISE else RULES[name](*arguments, **kwargs)
-        first = len(self.samples)
-        samples = result if isinstance(result, list) else [result]
-        outputs = [self._placeholder(sample, shares_memory=name in VIEWING) for sample in samples]
-        self.steps.append(Step(RULES[name], slots, kwargs, reads, range(first, len(self.samples))))
-        if name in VIEWING:
-            args[0].shares_memory = True
+        if name in _FACTORIES:
+            stand_in = Layout.of(args[0]).empty(program.device)
+            return self._run_for_real(func, operation, (stand_in, *args[1:]), kwargs)
+        if name not in PRIMITIVE and name not in COMPOSITE and not generic.is_pointwise(func, name):
+            raise Unsupported("it has no forward rule")
+        if any(position for position, _ in operation.written) and name != "rrelu_with_noise":
+            raise Unsupported("it writes to an argument other than the first")
+        if kwargs.get("device", program.device) not in (program.device, None):
+            raise Unsupported("it changes the device")
+        in_place = operation.functional is not func
+        if in_place and not self._is_traced(args[0]):
+            self._adopt(args[0])
+        layouts = [Layout.of(args[0])] if in_place else layouts_of_result(func, args, kwargs)
+        values = self._apply_rule(operation, args, kwargs, tensors, layouts[0].dtype)
+        for value, layout in zip(values, layouts, strict=True):
+            if isinstance(value, Value):
+                if value.dtype != layout.dtype or (_is_inexact(layout.dtype) and layout.dtype != program.dtype):
+                    raise Unsupported("it changes the dtype")
+                if value.shape != layout.shape or 0 in layout.shape:
+                    raise Unsupported("it changes a shape in place, or its result is empty")
         if in_place:
-            if args[0].shape != outputs[0].shape:
-                raise Unsupported("it changes a shape in place")
-            args[0].slot = first
-            return args[0]
-        return outputs if isinstance(result, list) else outputs[0]
+            return self._write(args[0], values[0], torch.Tag.inplace_view in func.tags)
+        shared = (args[0].memory, args[0].memory.writes) if operation.is_view else ()
+        pairs = zip(values, layouts, strict=True)
+        results = [
+            self._placeholder(own, layout, *shared) if isinstance(own, Value) else own.detach() for own, layout in pairs
+        ]
+        return results if len(results) > 1 or name in ("split", "split_with_sizes", "unbind") else results[0]
 
-    def _slots(self, args: tuple | list, reads: list[int]) -> list[Any]:
-        slots: list[Any] = []
+    def _apply_rule(self, operation: Any, args: tuple, kwargs: dict, tensors: list[Tensor], dtype: torch.dtype) -> list:
+        program, name, func = self.program, operation.name, operation.functional
+        follows = _is_inexact(dtype) and any(tensor.requires_grad for tensor in tensors)
+        is_plain = (
+            not follows and func is not None and generic.is_pointwise(func, name) and name not in ("clone", "copy")
+        )
+        if not is_plain and name in COMPOSITE:
+            had_poles = program.has_poles
+            # With autograd, which must follow what the rule does to a weight.
+            with torch.overrides.enable_reentrant_dispatch(), self:
+                result = COMPOSITE[name](*args, **kwargs)
+            program.has_poles = had_poles if name in WITHOUT_POLES else program.has_poles
+            if result is not NotImplemented:
+                return self._operands(result if isinstance(result, tuple) else [result])
+        operands = self._operands(args)
+        if not is_plain and name in PRIMITIVE:
+            result = PRIMITIVE[name](program, *operands, **kwargs)
+            return result if isinstance(result, list) else [result]
+        return [generic.apply(program, func, name, operands, kwargs, dtype, follows)]
+
+    def _operands(self, args: Sequence[Any]) -> list[Any]:
+        operands: list[Any] = []
         for arg in args:
-            if isinstance(arg, _Placeholder):
-                if arg.tape is not self:
-                    raise Unsupported("it uses a placeholder of another call")
-                reads.append(arg.slot)
-                arg = Slot(arg.slot)
-            elif isinstance(arg, (list, tuple)):
-                arg = self._slots(arg, reads)
+            if isinstance(arg, (list, tuple)):
+                arg = self._operands(arg)
             elif isinstance(arg, Tensor):
-                self._note_constant(arg)
-            slots.append(arg)
-        return slots
+                if self._is_traced(arg):
+                    arg = self._value_of(arg)
+                elif type(arg) not in (Tensor, nn.Parameter) or arg.layout != torch.strided or arg.is_nested:
+                    raise Unsupported("it uses a tensor subclass or a sparse tensor")
+                else:
+                    self._used.add(_storage_of(arg))
+            operands.append(arg)
+        return operands
 
-    def _note_constant(self, constant: Tensor) -> None:
-        if constant.requires_grad and self._allow_graph:
-            raise Unsupported("it uses a tensor that requires grad, so the result needs a graph")
-        if constant.ndim and torch.promote_types(constant.dtype, self._x.dtype) != self._x.dtype:
-            raise Unsupported("it changes the dtype")
-        self._constants.append((constant, torch_private.version(constant)))
+    def _memory_of(self, tensor: Tensor) -> Memory:
+        if not isinstance(tensor, Placeholder):
+            return self._adopted[_storage_of(tensor)][0]
+        if tensor.tape is not self:
+            raise Unsupported("it uses a placeholder of another call")
+        return tensor.memory
 
-    def _placeholder(self, sample: Jet, shares_memory: bool) -> _Placeholder:
-        if sample.stack.dtype != self._x.dtype:
-            raise Unsupported("it changes the dtype")
-        placeholder = _Placeholder(sample.shape, like=self._x)
-        placeholder.tape, placeholder.slot, placeholder.shares_memory = self, len(self.samples), shares_memory
-        self.samples.append(sample.kept())
-        self._placeholders.append(weakref.ref(placeholder))
+    def _value_of(self, tensor: Tensor) -> Value:
+        memory = self._memory_of(tensor)
+        if isinstance(tensor, Placeholder) and tensor.writes == memory.writes:
+            value = tensor.value
+        else:
+            value = memory.read(self.program, Layout.of(tensor))
+        # However it came to be a leaf, autograd does not look behind it.
+        is_cut = tensor.is_leaf and not (tensor is self._input() and tensor.requires_grad)
+        return detached(self.program, value) if is_cut else value
+
+    def _adopt(self, target: Tensor) -> None:
+        """``fn`` assigns into a real tensor, such as ``torch.zeros(N, 3)``. From now on that stands for a value."""
+        base, key = torch_private.base_of(target), _storage_of(target)
+        if key not in self._fresh or base.requires_grad or not base.ndim or len(base) != self.program.rows:
+            raise Unsupported("it writes to a tensor that `fn` did not make with one row for each input row")
+        content = self.program.constant(base.clone(), base.ndim, 0)
+        # The storage is kept, so that no other gets its key.
+        self._adopted[key] = Memory(content, Layout.of(base)), base.untyped_storage()
+        self.made.append(weakref.ref(base))
+
+    def _write(self, target: Tensor, value: Value, changes_layout: bool) -> Tensor:
+        memory = self._memory_of(target)
+        if changes_layout or memory is getattr(self._input(), "memory", None):
+            raise Unsupported("it changes a layout or the input in place")
+        if memory.content.has_gradient and not target.requires_grad:
+            raise Unsupported("it writes behind autograd's back")
+        memory.write(self.program, Layout.of(target), value)
+        if isinstance(target, Placeholder):
+            target.value, target.writes = value, memory.writes
+        return target
+
+    def _placeholder(self, value: Value, layout: Layout, memory: Memory | None = None, writes: int = 0) -> Placeholder:
+        placeholder = Placeholder(*layout, self.program.device)
+        placeholder.tape, placeholder.value, placeholder.writes = self, value, writes
+        placeholder.memory = memory or Memory(value, layout)
+        self.made.append(weakref.ref(placeholder))
         return placeholder
+
+
+def _storage_of(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return torch_private.storage_key(tensor) if is_plain else id(tensor)
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex

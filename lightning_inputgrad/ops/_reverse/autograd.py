@@ -1,19 +1,23 @@
-"""Derivatives by nested autograd: for training, and for functions that the forward rules do not cover."""
+"""Derivatives by nested autograd: for few rows, and for functions that the forward rules do not cover."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, tied
-from lightning_inputgrad.ops._checks import check_output
+from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, tied, without_autocast
+from lightning_inputgrad.ops._checks import check_output, check_square
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
-from lightning_inputgrad.ops._reverse.safe_kernels import safe_kernels
+from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
+
+# A column of `x`, or a vector for each row.
+Direction = int | Tensor
 
 
 class ReversePass:
-    """One call of ``fn``, differentiated as often as asked. Needs grad mode on."""
+    """One call of ``fn``, and one operator on it. Needs grad mode on."""
 
     def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool) -> None:
         self._keep_graph = allow_graph and x.requires_grad
@@ -22,45 +26,89 @@ class ReversePass:
             self._x = x.view_as(x)
         else:
             self._x = (x.clone() if x.is_inference() else x).detach().requires_grad_(True)
-        with safe_kernels():
-            self._y = fn(self._x)
-        check_output(self._y, x)
+        with SafeKernels(self._x):
+            self._value = fn(self._x)
+        check_output(self._value, x)
+        # Each complex column becomes two real ones.
+        self._y = torch.view_as_real(self._value.resolve_conj()).flatten(1) if self._value.is_complex() else self._value
         if allow_graph and not self._keep_graph:
             self._keep_graph = any(leaf is not self._x for leaf in leaves_behind(self._y))
 
-    def value(self) -> Tensor:
-        return self._y if self._keep_graph else self._y.detach()
+    def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        with without_autocast(self._x.device):
+            slopes = list(self._slopes(again=True))
+            return self._plain_value(), self._finish(slopes), self._finish([self._trace(own, dims) for own in slopes])
 
-    def slopes(self, for_second_order: bool) -> list[Tensor]:
-        """The gradient of each output column."""
-        create_graph = self._keep_graph or for_second_order
-        with refusing_opaque(nodes_behind(self._y) if create_graph else (), self._y, self._x):
-            return [self._pull(self._y, column, create_graph) for column in range(self._y.shape[1])]
+    def laplacian(self, along: Sequence[int] | Tensor) -> Tensor:
+        with without_autocast(self._x.device):
+            return self._finish([self._trace(slope, along) for slope in self._slopes(again=True)])
 
-    def jacobian(self, slopes: list[Tensor]) -> Tensor:
-        return self._finish(torch.stack(slopes, 1))
+    def divergence(self, along: Sequence[int] | Tensor) -> Tensor:
+        check_square(self._value.shape[1], self._x)
+        parts = (self._y[:, 0::2], self._y[:, 1::2]) if self._value.is_complex() else (self._y,)
+        with without_autocast(self._x.device), self._guarded(self._keep_graph):
+            return self._finish([self._trace(part, along) for part in parts]).squeeze(1)
 
-    def laplacian(self, slopes: list[Tensor], dims: Sequence[int]) -> Tensor:
-        sums = []
-        for slope in slopes:
-            columns = (self._pull(slope, dim, self._keep_graph)[:, dim] for dim in dims)
-            sums.append(reduce(torch.add, columns))
-        return self._finish(torch.stack(sums, 1))
+    def jacobian(self) -> Tensor:
+        with without_autocast(self._x.device):
+            return self._finish(list(self._slopes(again=False)))
 
-    def hessian(self, slopes: list[Tensor]) -> Tensor:
-        dims = range(self._x.shape[1])
-        blocks = [torch.stack([self._pull(slope, dim, self._keep_graph) for dim in dims], 1) for slope in slopes]
-        return self._finish(torch.stack(blocks, 1))
+    def hessian(self) -> Tensor:
+        columns = range(self._x.shape[1])
+        with without_autocast(self._x.device):
+            slopes = self._slopes(again=True)
+            return self._finish([torch.stack([self._pull(own, dim) for dim in columns], 1) for own in slopes])
 
-    def _pull(self, matrix: Tensor, column: int, create_graph: bool) -> Tensor:
+    def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
+        # One backward pass gives a derivative by all columns, so the last column of an index comes free.
+        prefixes = sorted({index[:length] for index in wanted for length in range(len(index))}, key=len)
+        continued = {prefix[:-1] for prefix in prefixes if prefix}
+        found: list[list[Tensor]] = [[] for _ in wanted]
+        with without_autocast(self._x.device):
+            for output in range(self._y.shape[1]):
+                gradients: dict[tuple[int, ...], Tensor] = {}
+                for prefix in prefixes:
+                    source, column = (gradients[prefix[:-1]], prefix[-1]) if prefix else (self._y, output)
+                    with self._guarded(not prefix and (self._keep_graph or prefix in continued)):
+                        gradients[prefix] = self._pull(source, column, again=prefix in continued)
+                for index, columns in zip(wanted, found, strict=True):
+                    columns += [gradients[index[:-1]][:, index[-1]]] if index else []
+        return tuple(self._finish(columns) if columns else self._plain_value() for columns in found)
+
+    def _plain_value(self) -> Tensor:
+        return self._value if self._keep_graph else self._value.detach()
+
+    def _guarded(self, is_differentiated_again: bool) -> AbstractContextManager:
+        return refusing_opaque(nodes_behind(self._y) if is_differentiated_again else (), self._y, self._x)
+
+    def _slopes(self, again: bool) -> Iterator[Tensor]:
+        """The gradient of each output column. ``again`` if it will be differentiated."""
+        for column in range(self._y.shape[1]):
+            with self._guarded(self._keep_graph or again):
+                slope = self._pull(self._y, column, again)
+            yield slope
+
+    def _trace(self, matrix: Tensor, along: Sequence[int] | Tensor) -> Tensor:
+        """The sum of ``v . J v`` over the directions, for the Jacobian ``J`` of ``matrix``."""
+        if isinstance(along, Tensor):
+            return reduce(torch.add, ((self._pull(matrix, vector) * vector).sum(1) for vector in along))
+        return reduce(torch.add, (self._pull(matrix, dim)[:, dim] for dim in along))
+
+    def _pull(self, matrix: Tensor, direction: Direction, again: bool = False) -> Tensor:
         gradient = None
         if matrix.requires_grad:
-            seed = torch.zeros_like(matrix)
-            seed.select(1, column).fill_(1)
+            if isinstance(direction, Tensor):
+                seed = direction.to(matrix.dtype)
+            else:
+                seed = torch.zeros_like(matrix)
+                seed.select(1, direction).fill_(1)
             (gradient,) = torch.autograd.grad(
-                matrix, self._x, seed, retain_graph=True, create_graph=create_graph, allow_unused=True
+                matrix, self._x, seed, retain_graph=True, create_graph=again or self._keep_graph, allow_unused=True
             )
         return torch.zeros_like(self._x) if gradient is None else gradient
 
-    def _finish(self, derivative: Tensor) -> Tensor:
+    def _finish(self, columns: list[Tensor]) -> Tensor:
+        derivative = torch.stack(columns, 1)
+        if self._value.is_complex():
+            derivative = torch.complex(derivative[:, 0::2], derivative[:, 1::2])
         return tied(derivative, self._y, self._x) if self._keep_graph else derivative.detach()

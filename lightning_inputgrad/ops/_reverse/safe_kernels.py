@@ -4,6 +4,7 @@ Fused attention has no second derivative. The fused normalisations treat their s
 third derivative on, and so in the parameter gradient of a Laplacian.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,10 +13,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.containers import tensors_in
+from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, nodes_behind
 
 
 def _layer_norm(
@@ -57,26 +61,49 @@ def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
     return scaled if bias is None else scaled + bias
 
 
-class _RowwiseNormalisation(TorchFunctionMode):
+class SafeKernels(TorchFunctionMode):
+    """Makes what runs inside the block differentiable by ``x`` to any order, row by row, or says why it is not."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self._x = x
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if func not in _WATCHED:
+            return func(*args, **kwargs)
         if func is F.layer_norm or func is torch.layer_norm:
-            return _layer_norm(*args, **kwargs)
+            return _in_place_of(func, _layer_norm, args, kwargs)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
-            return _instance_norm(*args, **kwargs)
+            return _in_place_of(func, _instance_norm, args, kwargs)
         if (func is F.batch_norm and kwargs["training"]) or func is torch.batch_norm_stats:
             raise ValueError(
                 "`fn` uses batch norm in training mode, which mixes rows, so a row has no derivative of its own. "
                 "Put the layer in eval mode with running statistics, or use layer norm."
             )
+        if func in _BACKWARD_PASSES and not kwargs.get("create_graph") and self._depends_on_x(args[0]):
+            warnings.warn(
+                "`fn` takes a derivative of its input without `create_graph=True`. That derivative counts as a "
+                "constant, so the result lacks its terms. Pass `create_graph=True` there, or use `ops.grad`.",
+                stacklevel=2,
+            )
         return func(*args, **kwargs)
 
+    def _depends_on_x(self, outputs: Any) -> bool:
+        return get_gradient_edge(self._x).node in nodes_behind(*tensors_in(outputs))
 
-@contextmanager
-def safe_kernels() -> Iterator[None]:
-    """Make what runs inside the block differentiable to any order, row by row."""
-    with sdpa_kernel(SDPBackend.MATH), _RowwiseNormalisation():
-        yield
+
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_WATCHED = {F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats, *_BACKWARD_PASSES}
+
+
+def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
+    if not has_saved_tensor_hooks():
+        return written_out(*args, **kwargs)
+    # Activation checkpointing runs this part again without us, and expects what the fused kernel saves.
+    fused(*args, **kwargs)
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        return written_out(*args, **kwargs)
 
 
 # For a graph that was recorded already, the fused node's result is replaced while backward runs.
@@ -119,8 +146,7 @@ _REDO = {
 }
 
 
-def _replace_gradients(redo: Callable[[], tuple[Tensor, list[Tensor]]], fused: tuple, incoming: tuple) -> tuple | None:
-    output, inputs = redo()
+def _replace_gradients(output: Tensor, inputs: list[Tensor], fused: tuple, incoming: tuple) -> tuple | None:
     # A bias is not among the inputs. Its fused gradient is a plain sum, and right.
     needed = [index for index in range(len(inputs)) if fused[index] is not None]
     if not needed or incoming[0] is None:
@@ -137,5 +163,6 @@ def safe_backward(nodes: Iterable[Any]) -> Iterator[None]:
             redo = _REDO.get(type(node).__name__)
             uses_running_statistics = redo is _redo_batch_norm and not torch_private.saved(node, "training")[0]
             if redo and not uses_running_statistics:
-                hooks.enter_context(node.register_hook(partial(_replace_gradients, partial(redo, node))))
+                # Redone now: under activation checkpointing, a backward pass can read a saved tensor only once.
+                hooks.enter_context(node.register_hook(partial(_replace_gradients, *redo(node))))
         yield

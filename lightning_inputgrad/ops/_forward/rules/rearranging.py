@@ -1,99 +1,231 @@
-"""Forward rules that move values around. Derivatives move with them, and rows must stay where they are."""
+"""Rules that move values around. Derivatives move with them, and each row's entries must stay together."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward.jets import Jet, Unsupported
+from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.rules.operands import (
+    Operand,
+    aligned,
+    as_float,
+    inner_axis,
+    reshaped,
+    with_rows_open,
+    with_same_streams,
+)
+
+_ATEN = torch.ops.aten
 
 
-def _clone(jet: Jet, **_: Any) -> Jet:
-    return jet.like(jet.writable())
+def _same(program: Program, value: Value, **_: Any) -> Value:
+    return value
 
 
-def _slice(jet: Jet, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Jet:
-    if dim == 0 and range(jet.shape[0])[start:end:step] == range(jet.shape[0]):
-        return _clone(jet)
-    return jet.copy_of(jet.stack[(slice(None),) * jet.axis(dim) + (slice(start, end, step),)])
+def _cast(program: Program, value: Value, dtype: torch.dtype | None = None, **_: Any) -> Value:
+    if dtype in (None, value.dtype):
+        return value
+    return program.add(steps.Plain(lambda own: own.to(dtype), dtype), [value], value.shape, value.axis)  # type: ignore[arg-type]
 
 
-def _index(jet: Jet, indices: Sequence[Tensor | None]) -> Jet:
-    if indices[0] is not None or sum(index is not None for index in indices) > 1:
-        raise Unsupported("it indexes rows or several dimensions")
-    return jet.copy_of(jet.stack[(slice(None), *(slice(None) if index is None else index for index in indices))])
+def view(program: Program, value: Value, shape: Sequence[int]) -> Value:
+    shape = [math.prod(value.shape) // -math.prod(shape) if length == -1 else length for length in shape]
+    before = math.prod(value.shape[: value.axis])
+    for axis, length in enumerate(shape):
+        if math.prod(shape[:axis]) == before and length % program.rows == 0:
+            return reshaped(program, value, shape, axis)
+    raise Unsupported("it mixes the rows with another dimension")
 
 
-def _view(jet: Jet, shape: Sequence[int]) -> Jet:
-    size = math.prod(jet.shape)
-    shape = [size // -math.prod(shape) if length == -1 else length for length in shape]
-    if not shape or shape[0] % jet.chunk.total_rows or math.prod(shape) != size:
-        raise Unsupported("it moves rows out of the first dimension")
-    return jet.like(jet.writable().reshape(len(jet.stack), -1, *shape[1:]))
+def _unsqueeze(program: Program, value: Value, dim: int) -> Value:
+    dim %= len(value.shape) + 1
+    return reshaped(program, value, (*value.shape[:dim], 1, *value.shape[dim:]), _rows(value) + (dim <= _rows(value)))
 
 
-def _unsqueeze(jet: Jet, dim: int) -> Jet:
-    shape = list(jet.shape)
-    shape.insert(range(len(shape) + 1)[dim], 1)
-    return _view(jet, shape)
-
-
-def _squeeze(jet: Jet, dims: int | Sequence[int] | None = None) -> Jet:
-    every = range(len(jet.shape))
+def _squeeze(program: Program, value: Value, dims: int | Sequence[int] | None = None) -> Value:
+    every = range(len(value.shape))
     chosen = every if dims is None else [every[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
-    return _view(jet, [length for dim, length in enumerate(jet.shape) if length != 1 or dim not in chosen])
+    return view(program, value, [length for dim, length in enumerate(value.shape) if length != 1 or dim not in chosen])
 
 
-def _expand(jet: Jet, shape: Sequence[int], implicit: bool = False) -> Jet:
-    if len(shape) != len(jet.shape) or shape[0] not in (-1, jet.shape[0]):
+def _rows(value: Value) -> int:
+    assert value.axis is not None
+    return value.axis
+
+
+def _permute(program: Program, value: Value, dims: Sequence[int]) -> Value:
+    dims = [dim % len(dims) for dim in dims]
+    shape = tuple(value.shape[dim] for dim in dims)
+    return program.add(steps.Permute([0, *(dim + 1 for dim in dims)]), [value], shape, dims.index(_rows(value)))
+
+
+def _transpose(program: Program, value: Value, one: int = 0, other: int = -1) -> Value:
+    dims = list(range(len(value.shape)))
+    dims[one], dims[other] = dims[other], dims[one]
+    return _permute(program, value, dims)
+
+
+def expand(program: Program, value: Value, shape: Sequence[int], implicit: bool = False) -> Value:
+    added = len(shape) - len(value.shape)
+    value = reshaped(program, value, (1,) * added + value.shape, _rows(value) + added)
+    shape = tuple(own if length == -1 else length for own, length in zip(value.shape, shape, strict=True))
+    if shape[_rows(value)] != value.shape[_rows(value)]:
         raise Unsupported("it broadcasts across rows")
-    return jet.copy_of(jet.stack.expand(-1, -1, *shape[1:]))
+    if shape == value.shape:
+        return value
+    return program.add(steps.Expand(with_rows_open(shape, value.axis)), [value], shape, value.axis)
 
 
-def _split(jet: Jet, sizes: Any, dim: int = 0) -> list[Jet]:
-    return [jet.copy_of(part) for part in jet.stack.split(sizes, jet.axis(dim))]
+def _slice(program: Program, value: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
+    kept = range(value.shape[dim])[start:end:step]
+    if len(kept) == value.shape[dim]:
+        return value
+    dim = inner_axis(value, dim)
+    index = (slice(None),) * (dim + 1) + (slice(kept.start, kept.stop, step),)
+    return program.add(
+        steps.Slice(index), [value], (*value.shape[:dim], len(kept), *value.shape[dim + 1 :]), value.axis
+    )
 
 
-def _stacks(operands: Sequence[Jet | Tensor]) -> tuple[Jet, list[Tensor]]:
-    """Give constants zero derivatives, so that they can be joined with jets."""
-    jet = next(operand for operand in operands if isinstance(operand, Jet))
-
-    def lift(constant: Tensor) -> Tensor:
-        if constant.shape[:1] != jet.shape[:1]:
-            raise Unsupported("it joins tensors with different numbers of rows")
-        stack = jet.stack.new_zeros(*jet.stack.shape[:2], *constant.shape[1:])
-        stack[0] = jet.align(constant)
-        return stack
-
-    return jet, [operand.stack if isinstance(operand, Jet) else lift(operand) for operand in operands]
+def _select(program: Program, value: Value, dim: int, index: int) -> Value:
+    dim, index = inner_axis(value, dim), index % value.shape[dim]
+    shape = value.shape[:dim] + value.shape[dim + 1 :]
+    return reshaped(program, _slice(program, value, dim, index, index + 1), shape, _rows(value) - (dim < _rows(value)))
 
 
-def _cat(operands: Sequence[Jet | Tensor], dim: int = 0) -> Jet:
-    jet, stacks = _stacks(operands)
-    return jet.like(torch.cat(stacks, jet.axis(dim)))
+def _split(program: Program, value: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
+    sizes = [sizes] * math.ceil(value.shape[dim] / sizes) if isinstance(sizes, int) else sizes
+    return [_slice(program, value, dim, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def _stack(operands: Sequence[Jet | Tensor], dim: int = 0) -> Jet:
-    jet, stacks = _stacks(operands)
-    return jet.like(torch.stack(stacks, jet.like(jet.stack.unsqueeze(-1)).axis(dim)))
+def join(program: Program, operands: Sequence[Value | Tensor], dim: int = 0) -> Value:
+    first = next(operand for operand in operands if isinstance(operand, Value))
+    dim, ndim = inner_axis(first, dim), len(first.shape)
+    parts = [own for own in operands if math.prod(own.shape)]
+    values = [own if isinstance(own, Value) else program.constant(own, ndim, first.axis) for own in parts]
+    if any(value.axis != first.axis for value in values):
+        raise Unsupported("it joins rows with another dimension")
+    shape = (*first.shape[:dim], sum(value.shape[dim] for value in values), *first.shape[dim + 1 :])
+    dtype = program.dtype if any(value.dtype == program.dtype for value in values) else first.dtype
+    return program.add(steps.Join(dim + 1), with_same_streams(program, values, dtype), shape, first.axis)
 
 
-# In torch these results share memory with their argument.
-VIEWING: dict[str, Callable[..., Jet | list[Jet]]] = {
-    "_unsafe_view": _view,
-    "alias": _clone,
-    "expand": _expand,
-    "select": lambda jet, dim, index: jet.copy_of(jet.stack.select(jet.axis(dim), index)),
+def _copy(program: Program, target: Value, source: Operand, non_blocking: bool = False) -> Value:
+    (_, value), shape, axis = aligned(program, (target, source))
+    if value.axis is None:  # the same for every row, so it takes its rows from a column of zeros
+        zeros = program.add(steps.Plain(torch.zeros_like, program.dtype), [target], shape, axis)
+        return program.add(steps.Add(), [zeros, as_float(program, value)], shape, axis)
+    return expand(program, as_float(program, value), shape)
+
+
+def gather(program: Program, flat: Value, index: Tensor) -> Value:
+    """The entries ``index``, of any shape, of each row of a matrix."""
+    picked = program.add(steps.Gather(index.flatten()), [flat], (flat.shape[0], index.numel()), 0)
+    return reshaped(program, picked, (flat.shape[0], *index.shape), 0)
+
+
+def as_matrix(program: Program, value: Value) -> Value:
+    if value.axis != 0:
+        raise Unsupported("its rows are not on the first axis")
+    return reshaped(program, value, (value.shape[0], math.prod(value.shape[1:])), 0)
+
+
+def _moved(program: Program, value: Value, dims: Sequence[int], move: Callable, filler: float | None = None) -> Value:
+    """Any ``move`` along ``dims``. It runs once on the positions within a row, with 0 for what it fills in."""
+    for dim in dims:
+        inner_axis(value, dim)
+    flat = as_matrix(program, value)
+    positions = torch.arange(flat.shape[1], device=program.device) + (filler is not None)
+    index = move(positions.view(1, *value.shape[1:]))
+    if len(index) != 1:
+        raise Unsupported("it moves the rows to another axis")
+    if filler is not None:
+        column = torch.full((), filler, dtype=program.dtype, device=program.device).expand(flat.shape[0], 1)
+        flat = join(program, [column, flat], 1)
+    return gather(program, flat, index[0])
+
+
+def _moving(operation: Any, dims_of: Callable[..., Sequence[int]], filler: float | None = None) -> Callable[..., Value]:
+    def rule(program: Program, value: Any, *args: Any) -> Value:
+        flat = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
+        if not isinstance(value, Value) or any(isinstance(item, Value) for item in flat):
+            raise Unsupported("its indices depend on the input")
+        return _moved(program, value, dims_of(*args), lambda positions: operation(positions, *args), filler)
+
+    return rule
+
+
+def _padded_dims(padding: Sequence[int]) -> range:
+    return range(-(len(padding) // 2), 0)
+
+
+def _pad(program: Program, value: Value, padding: Sequence[int], filler: float = 0) -> Value:
+    # Pairs of zeros leave their axis alone, which may be that of the rows.
+    dims = [-1 - pair for pair in range(len(padding) // 2) if any(padding[2 * pair : 2 * pair + 2])]
+    return _moved(program, value, dims, lambda positions: _ATEN.constant_pad_nd(positions, padding), filler)
+
+
+def _pad_from_inside(operation: Any, positions: Tensor, padding: Sequence[int]) -> Tensor:
+    return operation(positions.double(), padding).long()  # these have no kernels for integers
+
+
+def _repeated_dims(counts: Sequence[int]) -> list[int]:
+    return [dim - len(counts) for dim, count in enumerate(counts) if count != 1]
+
+
+def _repeat(program: Program, value: Value, counts: Sequence[int]) -> Value:
+    if len(counts) != len(value.shape):
+        raise Unsupported("it moves the rows to another axis")
+    return _moved(program, value, _repeated_dims(counts), lambda positions: positions.repeat(counts))
+
+
+def _diag_embed_dims(offset: int = 0, *dims: int) -> list[int]:
+    if dims:
+        raise Unsupported("it chooses its own axes")
+    return [-1]
+
+
+RULES: dict[str, Callable[..., Value | list[Value]]] = {
+    "_to_copy": _cast,
+    "_unsafe_view": view,
+    "alias": _same,
+    "cat": join,
+    "clone": _same,
+    "constant_pad_nd": _pad,
+    "copy": _copy,
+    "diag_embed": _moving(_ATEN.diag_embed, _diag_embed_dims, 0),
+    "diagonal": _moving(_ATEN.diagonal, lambda offset=0, one=0, other=1: [one, other]),
+    "expand": expand,
+    "fill": _copy,
+    "flip": _moving(_ATEN.flip, list),
+    "index": _moving(_ATEN.index.Tensor, lambda indices: [dim for dim, own in enumerate(indices) if own is not None]),
+    "index_select": _moving(_ATEN.index_select, lambda dim, index: [dim]),
+    "permute": _permute,
+    "repeat": _repeat,
+    "roll": _moving(_ATEN.roll, lambda shifts, dims=(): dims or [0]),
+    "select": _select,
     "slice": _slice,
     "split": _split,
     "split_with_sizes": _split,
     "squeeze": _squeeze,
-    "transpose": lambda jet, one, other: jet.copy_of(jet.stack.transpose(jet.axis(one), jet.axis(other))),
-    "unbind": lambda jet, dim=0: [jet.copy_of(part) for part in jet.stack.unbind(jet.axis(dim))],
+    "t": _transpose,
+    "transpose": _transpose,
+    "tril": _moving(_ATEN.tril, lambda diagonal=0: [-2, -1], 0),
+    "triu": _moving(_ATEN.triu, lambda diagonal=0: [-2, -1], 0),
+    "unbind": lambda program, value, dim=0: [
+        _select(program, value, dim, own) for own in range(value.shape[inner_axis(value, dim)])
+    ],
     "unsqueeze": _unsqueeze,
-    "view": _view,
+    "view": view,
+    "zero": lambda program, value: _copy(program, value, 0),
+    **{
+        name: _moving(partial(_pad_from_inside, getattr(_ATEN, name)), _padded_dims)
+        for name in (f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2))
+    },
 }
-
-COPYING: dict[str, Callable[..., Jet]] = {"cat": _cat, "clone": _clone, "index": _index, "stack": _stack}

@@ -1,0 +1,106 @@
+"""The choice between carrying derivatives forward and nesting autograd. Both give the same answer."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.graph import is_recording
+from lightning_inputgrad._utils.patching import SharedSetting, replaced
+from lightning_inputgrad.ops._checks import check_flags
+from lightning_inputgrad.ops._forward import fusing
+from lightning_inputgrad.ops._forward.engine import ForwardPass
+from lightning_inputgrad.ops._forward.program import Unsupported
+from lightning_inputgrad.ops._forward.tape import record
+from lightning_inputgrad.ops._reverse.autograd import ReversePass
+
+_log = logging.getLogger("lightning_inputgrad.ops")
+T = TypeVar("T")
+RowFunction = Callable[[Tensor], Tensor]
+
+# Rows times passes. Below this, recording `fn` costs more than it can save.
+LEAST_FORWARD_WORK = 6000
+# Without a graph to keep, a forward pass is cheaper than one of autograd, and needs far less memory.
+_EVALUATION_ALLOWANCE = 1.5
+
+
+class Cost(NamedTuple):
+    """The work of a call, in passes through ``fn``."""
+
+    directions: int
+    streams: int
+    # Autograd runs `fn` once, and then this many passes for each output column, or for all if not `per_output`.
+    backward_passes: int
+    per_output: bool = True
+    # Why the forward path is out of the question.
+    obstacle: str | None = None
+
+
+@contextmanager
+def _differentiable_code() -> Iterator[None]:
+    # Neither compiled code nor fused attention has a second derivative. Torch can suspend the first from 2.6 on.
+    with getattr(torch.compiler, "set_stance", nullcontext)("force_eager"), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+class _Nesting(threading.local):
+    is_inside = False
+
+
+_DIFFERENTIABLE_CODE, _nesting = SharedSetting(_differentiable_code), _Nesting()
+
+
+def run(
+    fn: RowFunction, x: Tensor, operator: Callable[[Any], T], cost: Cost, create_graph: bool | None, fused: bool
+) -> T:
+    """Call ``operator`` with a ``ForwardPass`` if that can follow ``fn`` and pays, or else with a ``ReversePass``."""
+    check_flags(create_graph, fused)
+    if fused:
+        fusing.check_compiler(x.device)
+    allow_graph = is_recording() if create_graph is None else create_graph
+    obstacle = cost.obstacle or _obstacle(fn, x, cost)
+    with torch.inference_mode(False), torch.enable_grad(), replaced(_nesting, "is_inside", True):
+        try:
+            if obstacle:
+                raise Unsupported(obstacle)
+            return operator(_forward_pass(fn, x, cost, allow_graph, fused))
+        except Unsupported as reason:
+            _log.debug("Using autograd. %s.", str(reason))
+        with _DIFFERENTIABLE_CODE:
+            return operator(ReversePass(fn, x, allow_graph))
+
+
+def _obstacle(fn: RowFunction, x: Tensor, cost: Cost) -> str | None:
+    if len(x) * (1 + cost.directions) < LEAST_FORWARD_WORK:
+        return "There are too few rows to repay recording `fn`"
+    if _nesting.is_inside or torch_private.is_transformed():
+        return "The result is about to be differentiated or transformed"
+    if type(x) not in (Tensor, nn.Parameter):
+        return "`x` is a tensor subclass"
+    if x.dtype not in (torch.float32, torch.float64):
+        return "Higher derivatives would leave the range of half precision"
+    if isinstance(fn, DistributedDataParallel):
+        return "Each call of a DDP wrapper is a collective"
+    return None
+
+
+def _forward_pass(fn: RowFunction, x: Tensor, cost: Cost, allow_graph: bool, fused: bool) -> ForwardPass:
+    with _DIFFERENTIABLE_CODE:
+        program = record(fn, x)
+    trains = allow_graph and any(constant.value.has_gradient for constant in program.constants)
+    if not _pays(cost, program.output.shape[1], trains):
+        program.rewind_generator()
+        raise Unsupported("It is quicker for so many inputs and so few outputs")
+    return ForwardPass(program, x, trains or (allow_graph and x.requires_grad), fused)
+
+
+def _pays(cost: Cost, outputs: int, trains: bool) -> bool:
+    autograd_passes = 1 + cost.backward_passes * (outputs if cost.per_output else 1)
+    return cost.streams <= autograd_passes * (1 if trains else _EVALUATION_ALLOWANCE)

@@ -1,0 +1,104 @@
+"""The operators on a recorded program."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._checks import check_square
+from lightning_inputgrad.ops._forward import replay, streams
+from lightning_inputgrad.ops._forward.node import propagate
+from lightning_inputgrad.ops._forward.program import Program, Unsupported
+from lightning_inputgrad.ops._forward.replay import Reading, Replay
+from lightning_inputgrad.ops._forward.streams import Index
+
+# The widest jet of the smallest chunk may be this many times a usual one. More directions are taken in blocks.
+_BLOCK_CHUNKS = 4
+
+
+class ForwardPass:
+    """Has the methods of ``ReversePass``. Any of them may still raise ``Unsupported``."""
+
+    def __init__(self, program: Program, x: Tensor, with_graph: bool, fused: bool) -> None:
+        self._program, self._with_graph, self._fused = program, with_graph, fused
+        self._x = x.clone() if x.is_inference() else x
+        direction_bytes = min(len(x), replay.FEWEST_ROWS) * program.widest_row * x.element_size()
+        self._block = max(_BLOCK_CHUNKS * replay.chunk_bytes(x.device) // direction_bytes - 2, 1)
+
+    def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        columns = [*dims, *sorted(set(range(self._x.shape[1])) - set(dims))]
+        values, slopes, laplacians = [], [], []
+        for start, directions in self._blocks(columns):
+            summed = min(max(len(dims) - start, 0), len(directions))
+            readings = [
+                Reading(slice(1, 1 + len(directions))),
+                *[Reading(-1)] * bool(summed),
+                *[Reading(0)] * (not start),
+            ]
+            own, *rest = self._run(streams.directional(len(directions), summed), directions, readings, len(columns))
+            slopes.append(own)
+            values += [] if start else [rest.pop()]
+            laplacians = [reduce(torch.add, laplacians + rest)]
+        jacobian = slopes[0] if len(slopes) == 1 else torch.cat(slopes, 2)
+        if columns != sorted(columns):
+            parts = dict(zip(columns, jacobian.unbind(2), strict=True))
+            jacobian = torch.stack([parts[column] for column in sorted(parts)], 2)
+        return self._checked(values[0], jacobian, laplacians[0])  # type: ignore[return-value]
+
+    def laplacian(self, along: Sequence[int] | Tensor) -> Tensor:
+        return self._summed(along, Reading(-1))
+
+    def divergence(self, along: Sequence[int] | Tensor) -> Tensor:
+        check_square(self._program.output.shape[1], self._x)
+        return self._summed(along, Reading(None))
+
+    def jacobian(self) -> Tensor:
+        count = self._x.shape[1]
+        parts = [
+            self._run(streams.directional(len(directions), 0), directions, [Reading(slice(1, None))], count)[0]
+            for _, directions in self._blocks(range(count))
+        ]
+        return self._checked(parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0]
+
+    def partials(self, wanted: Sequence[Index]) -> tuple[Tensor, ...]:
+        indices = streams.closure(wanted)
+        directions = self._unit_vectors([index[0] for index in indices if len(index) == 1])
+        readings = [Reading(indices.index(index)) for index in wanted]
+        return self._checked(*self._run(streams.mixed(indices), directions, readings, 0))
+
+    def _summed(self, along: Sequence[int] | Tensor, reading: Reading) -> Tensor:
+        def of(directions: Tensor) -> Tensor:
+            carried = streams.directional(len(directions), 0 if reading.streams is None else len(directions))
+            return self._run(carried, directions, [reading], len(along))[0]
+
+        return self._checked(reduce(torch.add, (of(directions) for _, directions in self._blocks(along))))[0]
+
+    def _blocks(self, along: Sequence[int] | Tensor) -> Iterator[tuple[int, Tensor]]:
+        for start in range(0, len(along), self._block):
+            block = along[start : start + self._block]
+            yield start, block if isinstance(block, Tensor) else self._unit_vectors(block)
+
+    def _unit_vectors(self, columns: Sequence[int]) -> Tensor:
+        # Filled one by one, since copying a list to a GPU would wait for it.
+        vectors = self._x.new_zeros(len(columns), 1, self._x.shape[1])
+        for vector, column in zip(vectors, columns, strict=True):
+            vector.select(1, column).fill_(1)
+        return vectors
+
+    def _run(
+        self, carried: streams.Streams, directions: Tensor, readings: list[Reading], total: int
+    ) -> Sequence[Tensor]:
+        # The jets of all blocks together would grow as the square of the input's width.
+        is_one_block = total <= self._block
+        return propagate(
+            Replay(self._program, carried, directions, readings, self._fused), self._x, self._with_graph, is_one_block
+        )
+
+    def _checked(self, *results: Tensor) -> tuple[Tensor, ...]:
+        if self._program.has_poles and not self._x.is_meta:
+            # A sum shows any infinity and needs no mask of the results' size.
+            if not sum(result.detach().sum() for result in results).isfinite():  # type: ignore[union-attr]
+                self._program.rewind_generator()
+                raise Unsupported("A row lies on a singular point, where autograd decides what is finite")
+        return results

@@ -1,0 +1,77 @@
+"""A whole replay as one node of autograd's graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad._utils.graph import without_autocast
+from lightning_inputgrad.ops._forward.replay import Replay
+
+
+def propagate(replay: Replay, x: Tensor, with_graph: bool, may_keep: bool) -> Sequence[Tensor]:
+    """The replay's results. With ``may_keep``, training keeps the jets that backward needs and does not redo them."""
+    with without_autocast(x.device):
+        if not with_graph:
+            return replay.forward(x.detach(), None)[0]
+        return _Propagate.apply(replay, may_keep, x, *(constant.original for constant in replay.program.constants))
+
+
+class _Propagate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, may_keep: bool, x: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        needs = ctx.needs_input_grad[2:]
+        # Frozen weights mean evaluation, where a backward pass seldom follows.
+        results, traces = replay.forward(x, needs if may_keep and any(needs[1:]) else None)
+        holders = [trace.kept for chunk in traces for trace in chunk if trace is not None]
+        # Through `save_for_backward`, so that autograd frees the jets and notices a weight that has changed.
+        watched = [
+            own.original if own.value.has_gradient or not own.is_copy else None for own in replay.program.constants
+        ]
+        ctx.save_for_backward(x, *watched, *(tensor for kept in holders for tensor in kept.values()))
+        for kept in holders:
+            kept.update(dict.fromkeys(kept))  # type: ignore[arg-type]
+        ctx.replay, ctx.traces = replay, traces
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        replay, needs = ctx.replay, ctx.needs_input_grad[2:]
+        saved = iter(ctx.saved_tensors)
+        sources = [next(saved) for _ in needs]
+        with without_autocast(sources[0].device):
+            if torch.is_grad_enabled():
+                return None, None, *_recorded_gradients(replay, sources, gradients, needs)
+            traces = [
+                [trace and trace._replace(kept={key: next(saved) for key in trace.kept}) for trace in chunk]
+                for chunk in ctx.traces
+            ]
+            totals = replay.backward(sources[0], gradients, needs, traces)
+        pairs = zip(totals, sources, needs, strict=True)
+        return (
+            None,
+            None,
+            *(own.view(like.shape).to(like) if own is not None and flag else None for own, like, flag in pairs),
+        )
+
+
+def _recorded_gradients(
+    replay: Replay, sources: list[Any], gradients: Sequence[Tensor | None], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """For ``create_graph=True``: the gradients with a graph of their own."""
+    # Aliases, so that a constant that was computed from another source counts once.
+    x, *originals = aliases = [own.view_as(own) if flag else own for own, flag in zip(sources, needs, strict=True)]
+    constants = [
+        original.to(own.data).reshape(own.data.shape) if flag else own.data
+        for own, original, flag in zip(replay.program.constants, originals, needs[1:], strict=True)
+    ]
+    pairs = zip(replay.recorded(x, constants), gradients, strict=True)
+    used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
+    if not used:
+        return [None] * len(needs)
+    results, seeds = zip(*used, strict=True)
+    inputs = [alias for alias, flag in zip(aliases, needs, strict=True) if flag]
+    found = iter(torch.autograd.grad(results, inputs, seeds, create_graph=True, allow_unused=True))
+    return [next(found) if flag else None for flag in needs]

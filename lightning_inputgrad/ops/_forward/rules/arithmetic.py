@@ -1,0 +1,189 @@
+"""Rules for arithmetic, pointwise functions, matrix products and sums.
+
+Quotients, powers and logarithms work on ``x / x0``, where ``x0`` is the value of ``x`` as a constant. That is exact, and
+no power of ``x0`` can leave the range of the dtype while the result is still inside it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._forward import slopes, steps
+from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.rules.operands import (
+    Operand,
+    aligned,
+    as_float,
+    detached,
+    inner_axis,
+    plain,
+    reshaped,
+    with_same_streams,
+)
+
+
+def pointwise(program: Program, value: Value, function: slopes.Slopes, can_fuse: bool = False) -> Value:
+    return program.add(steps.Pointwise(function, can_fuse), [value], value.shape, value.axis)
+
+
+def _written_out(
+    function: Callable[..., list[Tensor]], program: Program, value: Value, *args: Any, **kwargs: Any
+) -> Value:
+    return pointwise(program, value, slopes.with_options(function, *args, **kwargs), can_fuse=True)
+
+
+def _binary(program: Program, step: steps.Step, a: Operand, b: Operand) -> Value:
+    values, shape, axis = aligned(program, (a, b))
+    return program.add(step, [as_float(program, value) for value in values], shape, axis)
+
+
+def _comes_first(a: Operand, b: Operand) -> bool:
+    """Steps want the operand with derivatives on the left, and otherwise the one that they might overwrite."""
+    return isinstance(a, Value) and (a.degree > 0 or not isinstance(b, Value) or not b.degree)
+
+
+def add(program: Program, a: Operand, b: Operand, alpha: float = 1) -> Value:
+    if _comes_first(a, b):
+        return _binary(program, steps.Add(alpha), a, b)
+    return _binary(program, steps.Add(), b if alpha == 1 else multiply(program, b, alpha), a)
+
+
+def multiply(program: Program, a: Operand, b: Operand) -> Value:
+    return _binary(program, steps.Multiply(), *((a, b) if _comes_first(a, b) else (b, a)))
+
+
+def _divide(program: Program, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is not None:
+        raise Unsupported("it rounds")
+    if isinstance(b, Tensor) and b.requires_grad:
+        (a, b), _, _ = aligned(program, (a, b))
+    if not isinstance(b, Value) or not b.has_gradient:
+        return _binary(program, steps.Divide(), a, b)
+    scale, ratio = _relative(program, b)
+    inverse = pointwise(program, ratio, partial(slopes.power, exponent=-1))
+    return multiply(program, _binary(program, steps.Divide(), a, scale), inverse)
+
+
+def _relative(program: Program, value: Value) -> tuple[Value, Value]:
+    program.has_poles = True
+    scale = detached(program, value)
+    return scale, program.add(steps.Divide(), [value, scale], value.shape, value.axis)
+
+
+def _power(program: Program, base: Operand, exponent: Operand) -> Value:
+    if isinstance(base, Value) and isinstance(exponent, (int, float)):
+        function = partial(slopes.power, exponent=exponent)
+        if exponent == 0:
+            return add(program, multiply(program, base, 0), 1)
+        if exponent > 0 and exponent == int(exponent):
+            return pointwise(program, base, function)
+        scale, ratio = _relative(program, base)
+        factor = plain(program, lambda own: own**exponent, base.dtype, scale)
+        return multiply(program, pointwise(program, ratio, function), factor)
+    if isinstance(base, (int, float)):
+        if base <= 0:
+            raise Unsupported("its base is not positive")
+        return pointwise(program, multiply(program, exponent, math.log(base)), slopes.EXP)
+    (base, exponent), _, _ = aligned(program, (base, exponent))
+    base, exponent = as_float(program, base), as_float(program, exponent)
+    if exponent.has_gradient:
+        return pointwise(program, multiply(program, exponent, _log(program, base)), slopes.EXP)
+    # A negative base is fine in this form.
+    scale, ratio = _relative(program, base)
+    growth = pointwise(program, multiply(program, pointwise(program, ratio, slopes.log), exponent), slopes.EXP)
+    return multiply(program, growth, plain(program, torch.pow, base.dtype, scale, exponent))
+
+
+def _log(program: Program, value: Value, shift: float = 0) -> Value:
+    exact = steps.Plain(torch.log1p if shift else torch.log, value.dtype)
+    logarithm = program.add(exact, [value], value.shape, value.axis)
+    _, ratio = _relative(program, add(program, value, shift) if shift else value)
+    return program.add(steps.Add(), [pointwise(program, ratio, slopes.log), logarithm], value.shape, value.axis)
+
+
+def _where(program: Program, mask: Operand, a: Operand, b: Operand) -> Value:
+    (condition, *choices), shape, axis = aligned(program, (mask, a, b))
+    return program.add(steps.Where(), [condition, *with_same_streams(program, choices, program.dtype)], shape, axis)
+
+
+def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
+    """For two matrices, or two batches of them."""
+    ndim, shape = len(a.shape), (*a.shape[:-1], b.shape[-1])
+    if a.dtype != b.dtype:
+        raise Unsupported("its factors differ in dtype")
+    axes = {own.axis for own in (a, b) if isinstance(own, Value)}
+    (axis, *others), is_pair = axes, isinstance(a, Value) and isinstance(b, Value)
+    is_batched = ndim == 3 and axis == 0
+    if others or not (is_batched or (not is_pair and axis == ndim - (2 if isinstance(a, Value) else 1))):
+        raise Unsupported("it works across rows")
+    factors = [
+        own if isinstance(own, Value) else program.constant(own, ndim, 0 if is_batched else None) for own in (a, b)
+    ]
+    return program.add(steps.Linear() if ndim == 2 and axis == 0 else steps.MatrixProduct(), factors, shape, axis)
+
+
+def _addmm(program: Program, bias: Operand, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Value:
+    if not isinstance(a, Value) and not isinstance(b, Value):
+        raise Unsupported("neither factor depends on the input")
+    product = _matmul(program, a, b)
+    product = product if alpha == 1 else multiply(program, product, alpha)
+    return add(program, product, bias, beta) if beta else product
+
+
+def _reduce(
+    program: Program, step: Callable[[list[int]], steps.Step], value: Value, dims: Sequence[int] | None, keepdim: bool
+) -> Value:
+    axes = [inner_axis(value, dim) for dim in dims or range(len(value.shape))]
+    shape = tuple(1 if dim in axes else length for dim, length in enumerate(value.shape))
+    result = program.add(step([dim + 1 for dim in axes]), [value], shape, value.axis)
+    if keepdim:
+        return result
+    remaining = [dim for dim in range(len(shape)) if dim not in axes]
+    return reshaped(program, result, [shape[dim] for dim in remaining], remaining.index(value.axis))  # type: ignore[arg-type]
+
+
+def _sum(program: Program, value: Value, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return _reduce(program, steps.Sum, value if dtype is None else as_float(program, value), dims, keepdim)
+
+
+def _extreme(function: Any, program: Program, value: Value, dims: Sequence[int] = (), keepdim: bool = False) -> Value:
+    def step(axes: list[int]) -> steps.Step:
+        return steps.Plain(partial(function, dim=axes, keepdim=True), value.dtype)
+
+    if not value.has_gradient:
+        return _reduce(program, step, value, dims, keepdim)
+    # Entries that tie share the derivative, as in autograd.
+    chosen = as_float(program, plain(program, torch.eq, torch.bool, value, _reduce(program, step, value, dims, True)))
+    total = _sum(
+        program, _where(program, plain(program, torch.Tensor.bool, torch.bool, chosen), value, 0), dims, keepdim
+    )
+    return _divide(program, total, _sum(program, chosen, dims, keepdim))
+
+
+RULES: dict[str, Callable[..., Value]] = {
+    **{name: partial(_written_out, function) for name, function in slopes.WRITTEN_OUT.items()},
+    "add": add,
+    "addmm": _addmm,
+    "amax": partial(_extreme, torch.amax),
+    "amin": partial(_extreme, torch.amin),
+    "baddbmm": _addmm,
+    "bmm": _matmul,
+    "div": _divide,
+    "log": _log,
+    "log1p": partial(_log, shift=1),
+    "mm": _matmul,
+    "mul": multiply,
+    "neg": lambda program, value: multiply(program, value, -1),
+    "pow": _power,
+    "reciprocal": lambda program, value: _power(program, value, -1),
+    "rsqrt": lambda program, value: _power(program, value, -0.5),
+    "rsub": lambda program, a, b, alpha=1: add(program, b, a, -alpha),
+    "sqrt": lambda program, value: _power(program, value, 0.5),
+    "sub": lambda program, a, b, alpha=1: add(program, a, b, -alpha),
+    "sum": _sum,
+    "where": _where,
+}

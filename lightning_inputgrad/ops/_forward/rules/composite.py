@@ -1,0 +1,190 @@
+"""Rules that are written in other torch operations.
+
+Torch's own decompositions serve where they are exact. Those of the normalisations and of softmax lead to its internal
+primitives or treat a tie in another way than autograd, so they are written here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad.ops._forward.program import Unsupported
+
+Dims = Sequence[int] | None
+
+# Inside these, nothing is divided by zero.
+WITHOUT_POLES = {"_log_softmax", "_softmax", "logsumexp", "native_group_norm", "native_layer_norm"}
+
+
+def _count(x: Tensor, dims: Dims) -> int:
+    return math.prod(x.shape[dim] for dim in dims or range(x.ndim))
+
+
+def _mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return x.sum(dims, keepdim, dtype=dtype) / _count(x, dims)
+
+
+def _var(x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    squares = (x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim)
+    return squares / (_count(x, dims) - (1 if correction is None else correction))
+
+
+def _norm(x: Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    if not 1 <= order < math.inf:
+        raise Unsupported("its order is not a finite number from 1 on")
+    return (x.square() if order == 2 else x.abs() ** order).sum(dims, keepdim) ** (1 / order)
+
+
+def _prod(x: Tensor, dim: int = 0, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return reduce(torch.mul, x.split(1, dim) if keepdim else x.unbind(dim))
+
+
+def _shifted(x: Tensor, dims: int | Sequence[int]) -> Tensor:
+    return x - x.detach().amax(dims, keepdim=True)
+
+
+def _softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
+    weights = _shifted(x, dim).exp()
+    return weights / weights.sum(dim, keepdim=True)
+
+
+def _log_softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
+    shifted = _shifted(x, dim)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def _logsumexp(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    return _shifted(x, dims).exp().sum(dims, keepdim).log() + x.detach().amax(dims, keepdim)
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    top = torch.maximum(a.detach(), b.detach())
+    return ((a - top).exp() + (b - top).exp()).log() + top
+
+
+def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    scale = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return centred * scale, mean, scale
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    index = (..., *[None] * trailing)
+    x = x if weight is None else x * weight[index]
+    return x if bias is None else x + bias[index]
+
+
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    result, *statistics = _standardized(x, list(range(-len(shape), 0)), eps)
+    return _affine(result, weight, bias), *statistics
+
+
+def _group_norm(x: Tensor, weight: Any, bias: Any, rows: int, _: int, __: int, groups: int, eps: float) -> tuple:
+    result, mean, scale = _standardized(x.reshape(rows, groups, -1), [2], eps)
+    return _affine(result.view(x.shape), weight, bias, x.ndim - 2), mean[..., 0], scale[..., 0]
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float) -> tuple:
+    if training:
+        raise Unsupported("it takes statistics across rows")
+    centred = _affine(x, None, -mean, x.ndim - 2)
+    scale = (var + eps).rsqrt()
+    return _affine(centred, scale if weight is None else scale * weight, bias, x.ndim - 2), mean[:0], var[:0]
+
+
+def _cudnn_batch_norm(*args: Any) -> tuple:
+    result, *statistics = _batch_norm(*args)
+    return result, *statistics, statistics[0].to(torch.uint8)
+
+
+def _maximum(a: Tensor, b: Tensor, prefers: Callable = torch.gt) -> Tensor:
+    # A tie shares the derivative, as in autograd.
+    return torch.where(a == b, a / 2 + b / 2, torch.where(prefers(a, b) | (a != a), a, b))
+
+
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Any:
+    if not isinstance(low, Tensor) and not isinstance(high, Tensor):
+        return NotImplemented
+    x = x if low is None else torch.where(x < low, low, x)
+    return x if high is None else torch.where(x > high, high, x)
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    # In a frame that is turned by the angle itself, the quotient is never singular but at the origin.
+    angle = torch.atan2(y.detach(), x.detach())
+    cos, sin = angle.cos(), angle.sin()
+    turn = ((cos * y - sin * x) / (cos * x + sin * y)).atan()
+    return turn - turn.detach() + angle
+
+
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """``x[mask] = number``, and ``x[:, columns] = values`` for distinct columns."""
+    (dim, index), *others = ((dim, index) for dim, index in enumerate(indices) if index is not None)
+    if accumulate or others:
+        raise Unsupported("it accumulates or has several indices")
+    if index.dtype == torch.bool and not values.ndim:
+        return torch.where(index[(..., *[None] * (x.ndim - dim - index.ndim))], values, x)
+    if index.dtype == torch.bool or index.ndim != 1 or dim == 0:
+        raise Unsupported("it picks rows")
+    order = torch.arange(x.shape[dim], device=index.device)
+    order[index] = torch.arange(len(index), device=index.device) + x.shape[dim]
+    return torch.cat([x, values.expand(*x.shape[:dim], len(index), *x.shape[dim + 1 :])], dim).index_select(dim, order)
+
+
+def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+    a, b = torch.broadcast_tensors(a, b)
+    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
+
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
+) -> Tensor:
+    if training:
+        raise Unsupported("it draws a slope for each entry")
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
+COMPOSITE: dict[str, Callable[..., Any]] = {
+    **torch_private.decompositions("_prelu_kernel", "mv"),
+    "_log_softmax": _log_softmax,
+    "_native_batch_norm_legit_no_training": lambda *args: _batch_norm(*args[:5], False, *args[5:]),
+    "_safe_softmax": _softmax,
+    "_softmax": _softmax,
+    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
+    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "atan2": _atan2,
+    "clamp": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp_min": _clamp,
+    "cudnn_batch_norm": _cudnn_batch_norm,
+    "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
+    "hypot": lambda a, b: (a * a + b * b).sqrt(),
+    "index_put": _index_put,
+    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "linalg_cross": _cross,
+    "linalg_vector_norm": _norm,
+    "log10": lambda x: x.log() / math.log(10),
+    "log2": lambda x: x.log() / math.log(2),
+    "log_sigmoid_forward": lambda x: (-torch.nn.functional.softplus(-x, threshold=40), x),
+    "logaddexp": _logaddexp,
+    "logsumexp": _logsumexp,
+    "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
+    "maximum": _maximum,
+    "mean": _mean,
+    "minimum": lambda a, b: _maximum(a, b, torch.lt),
+    "native_batch_norm": _batch_norm,
+    "native_group_norm": _group_norm,
+    "native_layer_norm": _layer_norm,
+    "norm": _norm,
+    "prod": _prod,
+    "rrelu_with_noise": _rrelu,
+    "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
+    "std": lambda *args, **kwargs: _var(*args, **kwargs).sqrt(),
+    "var": _var,
+}

@@ -1,0 +1,53 @@
+"""One rule for every pointwise operation that has none of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._forward import slopes
+from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
+from lightning_inputgrad.ops._forward.rules.operands import plain
+
+# Their slopes are bounded. Older versions of torch do not tag all of them as pointwise.
+_TAME = {
+    *("celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "mish", "softshrink", "threshold"),
+    *("asinh", "atan", "ceil", "clamp", "clamp_max", "clamp_min", "erfc", "expm1", "floor", "fmod", "frac"),
+    *("remainder", "round", "sgn", "sign", "trunc"),
+}
+
+
+def is_pointwise(func: Any, name: str) -> bool:
+    return torch.Tag.pointwise in func.tags or name in _TAME
+
+
+def apply(program: Program, func: Any, name: str, args: list, kwargs: dict, dtype: torch.dtype, follows: bool) -> Value:
+    """``follows`` says whether autograd follows the result. Only one operand may then be a tensor."""
+    positions = [position for position, arg in enumerate(args) if isinstance(arg, (Value, Tensor))]
+    others = [None if position in positions else arg for position, arg in enumerate(args)]
+    operands = [args[position] for position in positions]
+    if any(isinstance(arg, Tensor) for arg in kwargs.values()):
+        raise Unsupported("it takes a tensor by keyword")
+
+    def function(*tensors: Tensor) -> Tensor:
+        remaining = iter(tensors)
+        return func(*(next(remaining) if own in positions else arg for own, arg in enumerate(others)), **kwargs)
+
+    if not follows:
+        _check_dtypes(program, operands)
+        return plain(program, function, dtype, *operands)
+    if len(operands) > 1:
+        raise Unsupported("it has no forward rule")
+    program.has_poles |= name not in _TAME
+    return pointwise(program, operands[0], lambda v, order: slopes.by_autograd(function, v, order))
+
+
+def _check_dtypes(program: Program, operands: list[Any]) -> None:
+    """Constants are kept in the dtype of the input, which must be what torch would compute in."""
+    has_float = any(isinstance(own, Value) and own.dtype == program.dtype for own in operands)
+    for own in operands:
+        if isinstance(own, Tensor) and own.dtype not in (torch.bool, program.dtype):
+            is_wider = own.ndim and torch.promote_types(own.dtype, program.dtype) != program.dtype
+            if is_wider or not has_float:
+                raise Unsupported("it mixes dtypes")

@@ -1,0 +1,79 @@
+"""Bringing the operands of a rule to one number of axes, with their rows on the same one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.program import Program, Shape, Unsupported, Value
+
+Operand = Value | Tensor | float
+
+
+def inner_axis(value: Value, dim: int) -> int:
+    dim %= len(value.shape)
+    if dim == value.axis:
+        raise Unsupported("it works across rows")
+    return dim
+
+
+def with_rows_open(shape: Sequence[int], axis: int | None) -> Shape:
+    return tuple(-1 if dim == axis else length for dim, length in enumerate(shape))
+
+
+def reshaped(program: Program, value: Value, shape: Sequence[int], axis: int | None) -> Value:
+    if tuple(shape) == value.shape and axis == value.axis:
+        return value
+    return program.add(steps.Reshape(with_rows_open(shape, axis)), [value], tuple(shape), axis)
+
+
+def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value], Shape, int]:
+    """The operands as values, the shape that they broadcast to, and its axis of rows."""
+    shapes = [tuple(getattr(operand, "shape", ())) for operand in operands]
+    ndim = max(map(len, shapes))
+    shapes = [(1,) * (ndim - len(shape)) + shape for shape in shapes]
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    axes = {own.axis + ndim - len(own.shape) for own in operands if isinstance(own, Value) and own.axis is not None}
+    axis = axes.pop()
+    values = []
+    for operand, padded in zip(operands, shapes, strict=True):
+        if not isinstance(operand, Value):
+            values.append(as_constant(program, operand, ndim, axis if padded[axis] > 1 else None))
+        elif axes or (operand.axis is not None and padded[axis] != shape[axis]):
+            raise Unsupported("it broadcasts across rows")
+        else:
+            values.append(reshaped(program, operand, padded, None if operand.axis is None else axis))
+    return values, shape, axis
+
+
+def as_constant(program: Program, operand: Any, ndim: int, axis: int | None) -> Value:
+    if not isinstance(operand, Tensor):
+        operand = torch.full((), operand, dtype=program.dtype, device=program.device)
+    return program.constant(operand, ndim, axis)
+
+
+def plain(program: Program, function: Callable[..., Tensor], dtype: torch.dtype, *operands: Operand) -> Value:
+    """A pointwise function of the operands' values, which autograd does not follow."""
+    return program.add(steps.Plain(function, dtype), *aligned(program, operands))
+
+
+def detached(program: Program, value: Value) -> Value:
+    if not value.has_gradient:
+        return value
+    return program.add(steps.Plain(torch.clone, value.dtype), [value], value.shape, value.axis)
+
+
+def as_float(program: Program, value: Value) -> Value:
+    if value.dtype == program.dtype:
+        return value
+    dtype = program.dtype
+    return program.add(steps.Plain(lambda own: own.to(dtype), dtype), [value], value.shape, value.axis)
+
+
+def with_same_streams(program: Program, values: Sequence[Value], dtype: torch.dtype) -> list[Value]:
+    values = [as_float(program, value) if dtype == program.dtype else value for value in values]
+    if not any(value.degree for value in values):
+        return values
+    return [own if own.degree else program.add(steps.Lift(), [own], own.shape, own.axis) for own in values]

@@ -1,0 +1,181 @@
+"""Pointwise functions with their derivatives of any order.
+
+``slopes(v, order)`` returns the value at ``v`` and the derivatives up to ``order``. It may stop where all further ones
+are zero.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_inputgrad.ops._forward import jets, streams
+from lightning_inputgrad.ops._forward.program import Unsupported
+
+Slopes = Callable[[Tensor, int], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """A function with ``f' = constant + linear * f + square * f**2``. Its adjoint needs only its result."""
+
+    function: Callable[..., Tensor]
+    constant: float
+    linear: float
+    square: float
+
+    def __call__(self, v: Tensor, order: int) -> list[Tensor]:
+        return self.from_value(self.function(v), order)
+
+    def from_value(self, value: Tensor, order: int) -> list[Tensor]:
+        if not self.square:
+            return [value] * (order + 1)
+        start = value if self.linear else _scalar(value, self.constant)
+        slopes = [value, torch.addcmul(start, value, value, value=self.square)]
+        for k in range(1, order):
+            total = slopes[k] if self.linear else _scalar(value, 0)
+            for j in range(k // 2 + 1):
+                weight = self.square * math.comb(k, j) * (1 if 2 * j == k else 2)
+                total = torch.addcmul(total, slopes[j], slopes[k - j], value=weight)
+            slopes.append(total)
+        return slopes
+
+
+TANH, SIGMOID, EXP = Quadratic(torch.tanh, 1, 0, -1), Quadratic(torch.sigmoid, 0, 1, -1), Quadratic(torch.exp, 0, 1, 0)
+
+
+def _scalar(like: Tensor, value: float) -> Tensor:
+    return like.new_full((), value)
+
+
+def _periodic(function: Callable, derivative: Callable, sign: int, v: Tensor, order: int) -> list[Tensor]:
+    slopes = [function(v), derivative(v)]
+    for _ in range(1, order):
+        slopes.append(slopes[-2] if sign > 0 else -slopes[-2])
+    return slopes
+
+
+def _times_argument(v: Tensor, gate: list[Tensor]) -> list[Tensor]:
+    """The slopes of ``v * gate(v)``."""
+    lower = (gate[k - 1] if k == 1 else k * gate[k - 1] for k in range(1, len(gate)))
+    return [v * gate[0], *(torch.addcmul(own, v, slope) for own, slope in zip(lower, gate[1:], strict=True))]
+
+
+def _gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor]:
+    """The slopes of ``height * exp(-v**2 / width)``, by Hermite's recurrence."""
+    zero = _scalar(v, 0)
+    slopes = [torch.addcmul(_scalar(v, math.log(height)), v, v, value=-1 / width).exp()]
+    for k in range(order):
+        lower = slopes[k - 1] * (-2 * k / width) if k else zero
+        slopes.append(torch.addcmul(lower, v, slopes[k], value=-2 / width))
+    return slopes
+
+
+def _erf(v: Tensor, order: int) -> list[Tensor]:
+    return [v.erf(), *_gaussian(v, order - 1, 1, 2 / math.sqrt(math.pi))]
+
+
+def _silu(v: Tensor, order: int) -> list[Tensor]:
+    return _times_argument(v, SIGMOID(v, order))
+
+
+def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
+    if approximate == "none":
+        gate = torch.add(_scalar(v, 0.5), (v * math.sqrt(0.5)).erf(), alpha=0.5)
+        return _times_argument(v, [gate, *_gaussian(v, order - 1, 2, 1 / math.sqrt(2 * math.pi))])
+    # The gate is sigmoid(a v + b v^3), so the chain rule gives its slopes.
+    a = 2 * math.sqrt(2 / math.pi)
+    b, square = 0.044715 * a, v * v
+    inner = [torch.addcmul(a * v, v, square, value=b), torch.add(_scalar(v, a), square, alpha=3 * b), 6 * b * v]
+    inner = [*inner, _scalar(v, 6 * b), *[_scalar(v, 0)] * order][: order + 1]
+    outer = SIGMOID(inner[0], order)
+    gate = [outer[0], *(torch.empty_like(v) for _ in range(order))]
+    line = streams.mixed(streams.closure([(0,) * order]))
+    jets.chain(line, outer, [part.expand_as(v) for part in inner], gate)
+    return _times_argument(v, gate)
+
+
+def _softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
+    # Torch's own slope, which is exactly 1 above the threshold.
+    first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
+    gate = SIGMOID.from_value(first, order - 1)[:order]
+    return [F.softplus(v, beta, threshold), *(own if beta**k == 1 else own * beta**k for k, own in enumerate(gate))]
+
+
+def _relu(v: Tensor, order: int) -> list[Tensor]:
+    value = v.relu()
+    return [value, value.sign()]
+
+
+def _leaky_relu(v: Tensor, order: int, negative_slope: float = 0.01) -> list[Tensor]:
+    first = torch.where(v > 0, _scalar(v, 1), _scalar(v, negative_slope))
+    return [v * first, first]
+
+
+def _abs(v: Tensor, order: int) -> list[Tensor]:
+    return [v.abs(), v.sign()]
+
+
+def power(v: Tensor, order: int, exponent: float) -> list[Tensor]:
+    slopes, factor = [v**exponent], 1.0
+    for k in range(1, order + 1):
+        factor *= exponent - k + 1
+        if not factor:
+            break
+        slopes.append(factor * (v if exponent - k == 1 else v ** (exponent - k)))
+    return slopes
+
+
+def log(v: Tensor, order: int) -> list[Tensor]:
+    return [v.log(), *power(v, order - 1, -1)]
+
+
+def by_autograd(function: Callable[[Tensor], Tensor], v: Tensor, order: int) -> list[Tensor]:
+    """For any pointwise function. At a kink it gives what autograd gives."""
+    keeps_graph = torch.is_grad_enabled() and v.requires_grad
+    with torch.inference_mode(False), torch.enable_grad():
+        point = v if keeps_graph else v.detach().clone().requires_grad_()
+        slopes, ones = [function(point)], torch.ones_like(point)
+        while len(slopes) <= order and slopes[-1].requires_grad:
+            create_graph = keeps_graph or len(slopes) < order
+            try:
+                (slope,) = torch.autograd.grad(slopes[-1], point, ones, create_graph=create_graph, allow_unused=True)
+            except RuntimeError as error:
+                if "not implemented" not in str(error):
+                    raise
+                raise Unsupported(f"Torch lacks a derivative: {error}") from None
+            if slope is None:
+                break
+            slopes.append(slope)
+    slopes += [torch.zeros_like(v)] * (len(slopes) == 1)
+    return slopes if keeps_graph else [slope.detach() for slope in slopes]
+
+
+# By ATen name. These are written out because they are quicker than `by_autograd`, and can be compiled.
+WRITTEN_OUT: dict[str, Callable[..., list[Tensor]]] = {
+    "abs": _abs,
+    "cos": partial(_periodic, torch.cos, lambda v: -v.sin(), -1),
+    "cosh": partial(_periodic, torch.cosh, torch.sinh, 1),
+    "erf": _erf,
+    "exp": EXP,
+    "gelu": _gelu,
+    "leaky_relu": _leaky_relu,
+    "relu": _relu,
+    "sigmoid": SIGMOID,
+    "silu": _silu,
+    "sin": partial(_periodic, torch.sin, torch.cos, -1),
+    "sinh": partial(_periodic, torch.sinh, torch.cosh, 1),
+    "softplus": _softplus,
+    "tanh": TANH,
+}
+
+
+@lru_cache(256)
+def with_options(slopes: Callable[..., list[Tensor]], *args: Any, **kwargs: Any) -> Slopes:
+    """The same object for the same options, so that it finds its compiled kernels again."""
+    return (lambda v, order: slopes(v, order, *args, **kwargs)) if args or kwargs else slopes
