@@ -3,7 +3,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 PYTEST = -m pytest -n 2 $(ARGS)
 # Keeps freed memory in the process. Otherwise page faults decide the timings.
-ALLOCATOR = MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_THRESHOLD_=33554432
+ALLOCATOR = MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1
 
 .PHONY: demo test lint smoke benchmark test-oldest-lightning test-oldest test-newest test-without-lightning
 
@@ -22,7 +22,7 @@ lint: .venv/ready
 smoke: .venv/ready
 	.venv/bin/python -m tests.smoke $(ARGS)
 
-BENCHMARKS ?= derivatives evaluation process_map
+BENCHMARKS ?= derivatives peers evaluation process_map
 benchmark: .venv/ready
 	set -e; for name in $(BENCHMARKS); do $(ALLOCATOR) .venv/bin/python benchmarks/$$name.py $(ARGS); done
 

@@ -6,6 +6,7 @@ import os
 import socket
 import statistics
 import time
+import tracemalloc
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -13,11 +14,12 @@ from itertools import pairwise
 
 import pytorch_lightning as pl
 import torch
-from measuring import QUIET, peak_mib, print_machine, print_table, ratio
+from measuring import QUIET, interleaved, peak_mib, print_machine, print_table, ratio
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_inputgrad import InputGradCallback
+from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
 
 # The last one is the usual workaround, with `torch.enable_grad()` in the step.
 CONTENDERS: dict[str, Callable[[], dict]] = {
@@ -37,6 +39,13 @@ class Forces(pl.LightningModule):
     def predict_step(self, x: Tensor, batch_idx: int) -> Tensor:
         x = x.detach().requires_grad_()
         return torch.autograd.grad(self.net(x).sum(), x, create_graph=True)[0].square().mean()
+
+    def training_step(self, x: Tensor, batch_idx: int) -> Tensor:
+        self.starts.append(time.perf_counter())
+        return self.net(x).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
 
     def validation_step(self, x: Tensor, batch_idx: int) -> None:
         self.starts.append(time.perf_counter())
@@ -61,6 +70,33 @@ def batch_seconds(contender: str, rows: int) -> float:
     return statistics.median(end - start for start, end in pairwise(model.starts))
 
 
+def ordered_prediction(batches: int) -> tuple[float, float]:
+    """Seconds and peak MiB for results of 48 KiB a batch. Python's own memory counts too, since pickles live there."""
+    model, loader = Forces(), DataLoader([torch.randn(4096, 3)] * batches, batch_size=None)
+    model.predict_step = lambda x, batch_idx: 2 * x
+
+    def predict() -> None:
+        pl.Trainer(accelerator="cpu", devices=2, strategy=InputGradDDPStrategy(ordered=True), **QUIET).predict(
+            model, loader
+        )
+
+    seconds = statistics.median(interleaved({"predict": predict}, 3)["predict"])
+    tracemalloc.start()
+    predict()
+    python_mib = tracemalloc.get_traced_memory()[1] / 2**20
+    tracemalloc.stop()
+    return seconds, python_mib + peak_mib(predict)
+
+
+def training_seconds(contender: str) -> float:
+    model, options = Forces(), {"max_epochs": 1, "limit_val_batches": 0, **CONTENDERS[contender]()}
+    if contender == "Strategy":  # as on stock, so that only our own cost shows
+        options["strategy"] = InputGradDDPStrategy(find_unused_parameters=False)
+    loader = DataLoader([torch.randn(1024, 3)] * 40, batch_size=None)
+    pl.Trainer(accelerator="cpu", devices=2, **options, **QUIET).fit(model, loader)
+    return statistics.median(end - start for start, end in pairwise(model.starts))
+
+
 def measure(rank: int, port: int, rounds: int) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
     logging.disable(logging.INFO)
@@ -73,11 +109,10 @@ def measure(rank: int, port: int, rounds: int) -> None:
         [f"{names}, {batches}", *(collectives(name, names, batches) for name in CONTENDERS)] for names, batches in sizes
     ]
     times = []
-    for rows in (2048, 8):
-        *ours, stock = zip(*([batch_seconds(name, rows) for name in CONTENDERS] for _ in range(rounds)), strict=True)
-        times.append(
-            [str(rows), *(f"{ratio(own, stock):.3f}" for own in ours), f"{statistics.median(stock) * 1e3:.1f} ms"]
-        )
+    steps = {f"Validation, {rows} rows": partial(batch_seconds, rows=rows) for rows in (1536, 8)}
+    for label, seconds in {**steps, "Training, 1024 rows": training_seconds}.items():
+        *ours, stock = zip(*([seconds(name) for name in CONTENDERS] for _ in range(rounds)), strict=True)
+        times.append([label, *(f"{ratio(own, stock):.3f}" for own in ours), f"{statistics.median(stock) * 1e3:.1f} ms"])
     memory = [
         [
             f"{stage}, {batches}",
@@ -86,11 +121,13 @@ def measure(rank: int, port: int, rounds: int) -> None:
         for stage in ("validate", "predict")
         for batches in (10, 100)
     ]
+    ordered = [[str(count), *(f"{own:.2f}" for own in ordered_prediction(count))] for count in (200, 2000)]
     if rank == 0:
         print_machine()
         print_table(["Collectives: names, batches", *CONTENDERS], counts)
-        print_table(["Time a batch over stock's: rows", *CONTENDERS], times)
+        print_table(["Time a batch over stock's", *CONTENDERS], times)
         print_table(["Peak MiB: stage, batches", *CONTENDERS], memory)
+        print_table(["`predict` with `ordered=True`: batches", "Seconds", "Peak MiB"], ordered)
     torch.distributed.barrier()
 
 

@@ -1,16 +1,32 @@
 """Timing and memory measurement that the benchmarks share."""
 
+import argparse
 import gc
+import logging
 import os
 import platform
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
 import torch
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def start(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+    """Parse the options that the benchmarks in one process share, and act on them."""
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_known_args()[0]
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    torch.set_num_threads(args.threads)
+    print_machine()
+    return args
 
 
 def print_machine() -> None:

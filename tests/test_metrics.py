@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 from torchmetrics import MetricCollection
 
+from lightning_inputgrad import metrics
 from lightning_inputgrad.metrics import RelativeL2Error, ResidualNorm
 from tests.support.models import points
 
@@ -79,3 +80,18 @@ def test_shapes_are_not_broadcast():
 def test_bad_p(p):
     with pytest.raises(ValueError, match="Expected `p`"):
         ResidualNorm(p)
+
+
+def test_totals_stay_on_the_cpu_beside_a_device_without_float64(case, monkeypatch):
+    monkeypatch.setattr(metrics, "_WITHOUT_FLOAT64", ("meta",))
+    metric, reference, data = case
+    torch.nn.Sequential(metric).to("meta")
+    metric.update(*data)
+    assert_close(metric.compute(), reference(*data))
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="not run: needs Apple silicon")
+def test_on_apple_silicon(case):
+    metric, reference, data = case
+    metric.to("mps").update(*(tensor.float().to("mps") for tensor in data))
+    assert_close(metric.compute(), reference(*data), rtol=1e-6, atol=0)

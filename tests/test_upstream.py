@@ -1,6 +1,7 @@
-"""Fails by name when torch, Lightning or torchmetrics drops something private that ``_upstream`` uses."""
+"""Fails by name when torch, Lightning or torchmetrics changes something private that ``_upstream`` relies on."""
 
 import importlib
+import inspect
 import re
 from operator import attrgetter
 from pathlib import Path
@@ -12,41 +13,82 @@ import torch.nn.functional as F
 from lightning_fabric import Fabric
 from torchmetrics import SumMetric
 
+from lightning_inputgrad._adapters import loop as our_loop
+from lightning_inputgrad._adapters import participants
 from lightning_inputgrad._upstream import lightning_private, torch_private
-from tests.support.models import loader, module, trainer
+from tests.support.models import Stream, loader, module, points, trainer
 
 NAMES = """
     torch.distributed.distributed_c10d._get_default_store  torch.distributed._broadcast_coalesced
-    torch._C._disabled_torch_function_impl  torch.Tensor._make_wrapper_subclass  tensor._version
-    module._modules  module._non_persistent_buffers_set  compiled._orig_mod  loader._iterator  fabric._forward_module
+    torch._C._disabled_torch_function_impl  torch._C._current_graph_task_id  torch._C._will_engine_execute_node
+    torch._C._len_torch_function_stack  torch._C._are_functorch_transforms_active  torch._C._get_tracing_state
+    torch.overrides._pop_mode  torch.overrides._push_mode  torch.utils._device.DeviceContext
+    torch.utils._python_dispatch._push_mode  torch.utils._python_dispatch._pop_mode
+    torch.autograd.forward_ad._current_level  torch._decomp.decomposition_table  torch._guards.tracing  torch._inductor
+    torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
+    operation._schema  operation._overloadname
+    module._modules  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2
     batch_norm._saved_input  batch_norm._saved_weight  batch_norm._saved_eps  batch_norm._saved_training
+    torch._C._functions.CudnnBatchNormBackward0._saved_epsilon
+    torch._C._functions.MiopenBatchNormBackward0._saved_epsilon
     attention._saved_query  attention._saved_key  attention._saved_value  attention._saved_attn_mask
     attention._saved_is_causal  attention._saved_scale
-    trainer._data_connector._prepare_dataloader  trainer._accelerator_connector.use_distributed_sampler
-    trainer._logger_connector.on_epoch_end  overrides._IndexBatchSamplerWrapper
-    loop._evaluation_step  loop._on_evaluation_end  loop._store_dataloader_outputs  loop._max_batches
-    loop._is_sequential  loop._results.dataloader_idx  loop.inference_mode  loop.setup_data  loop.on_run_end
-    trainer.predict_loop._predict_step  trainer.predict_loop._on_predict_end  trainer.predict_loop.max_batches
+    trainer._accelerator_connector.use_distributed_sampler  trainer._checkpoint_connector  trainer._data_connector
+    trainer._logger_connector  overrides._IndexBatchSamplerWrapper  exceptions._TunerExitException
+    loop._max_batches  loop._combined_loader._mode  loop._results.dataloader_idx  loop.inference_mode
+    trainer.predict_loop._predictions  trainer.predict_loop.max_batches  trainer.fit_loop._data_fetcher
+    fetcher.iterator  fetcher.batches  fetcher.done  fetcher.length
     entry.meta.reduce_fx  entry.value  entry.cumulated_batch_size  entry._computed
-    metric._sync_dist  metric._computed  metric._forward_cache  metric._defaults  metric._reductions
-    metric._apply  metric._plot
+    metric._computed  metric._forward_cache  metric._defaults  metric._reductions  metric._apply  metric._plot
 """.split()  # noqa: SIM905
+# How each function's parameters begin.
+SIGNATURES = {
+    "torch.autograd._engine_run_backward": "t_outputs",
+    "metric._sync_dist": "dist_sync_fn process_group",
+    "connector._parse_num_batches": "stage length limit_batches",
+}
+# The named parameters of each seam that has any.
+SEAMS = {
+    "batch": "batch batch_idx dataloader_idx dataloader_iter",
+    "checkpoint": "weights_only",
+    "log": "fx name value prog_bar logger on_step on_epoch reduce_fx enable_graph sync_dist sync_dist_fn "
+    "sync_dist_group add_dataloader_idx batch_size metric_attribute rank_zero_only",
+    "prepare_loader": "dataloader shuffle mode",
+    "read_logs": "on_step",
+    "training_batch": "data_fetcher",
+    "transfer": "batch device dataloader_idx",
+    "writer_indices": "batch_idx dataloader_idx",
+}
 # Used only where it exists.
 OPTIONAL = {"_register_backward_hook"}
+OURS = {"_results", "_loop", "_at"}
+
+
+def parameters(function):
+    return " ".join(inspect.signature(function).parameters)
+
+
+def seams_of(lightning):
+    for call, stage in [("fit", "validate"), ("test", "test"), ("predict", "predict")]:
+        lightning.state.fn = call
+        yield from lightning_private.seams(lightning, stage).items()
 
 
 @pytest.fixture
 def owners(pl):
     def log(self, x):
         self.log("value", 1.0)
-        entries.append(lightning_private.logged_entry(lightning.test_loop._results, "test_step", "value", None))
+        entry = lightning_private.Logs(lightning.test_loop).entry(lightning_private.LogKey("test_step", "value", None))
+        found.update(entry=entry, fetcher=lightning.test_loop._data_fetcher)
 
-    lightning, entries, x = trainer(pl), [], torch.ones(1, 1, 2, 2, requires_grad=True)
-    lightning.test(module(pl, step=log), loader(1), verbose=False)
+    lightning, found, x = trainer(pl), {}, torch.ones(1, 1, 2, 2, requires_grad=True)
+    lightning.test(module(pl, step=log), torch.utils.data.DataLoader(Stream(points(1))), verbose=False)
     return SimpleNamespace(
         torch=torch,
         tensor=x,
+        storage=x.untyped_storage(),
+        operation=torch.ops.aten.add.Tensor,
         module=torch.nn.Identity(),
         compiled=torch.compile(torch.nn.Identity(), backend="eager"),
         loader=loader(),
@@ -56,13 +98,16 @@ def owners(pl):
         attention=F.scaled_dot_product_attention(x, x, x).grad_fn,
         trainer=lightning,
         overrides=importlib.import_module(f"{pl.__name__}.overrides.distributed"),
+        exceptions=importlib.import_module(f"{pl.__name__}.utilities.exceptions"),
+        connector=importlib.import_module(f"{pl.__name__}.trainer.connectors.data_connector"),
         loop=lightning.test_loop,
-        entry=entries[0],
         metric=SumMetric(),
+        **found,
     )
 
 
 def test_private_names_exist(owners):
+    importlib.import_module("torch._inductor")
     missing = []
     for name in NAMES:
         try:
@@ -70,6 +115,13 @@ def test_private_names_exist(owners):
         except AttributeError:
             missing.append(name)
     assert missing == []
+
+
+def test_signatures(owners):
+    for name, start in SIGNATURES.items():
+        assert parameters(attrgetter(name)(owners)).startswith(start), name
+    for seam, (owner, method) in seams_of(owners.trainer):
+        assert parameters(getattr(owner, method)).removesuffix("args kwargs") == SEAMS.get(seam, ""), seam
 
 
 def test_autograd_nodes_keep_their_names(owners):
@@ -80,8 +132,15 @@ def test_autograd_nodes_keep_their_names(owners):
     assert type(compiled).__name__ == torch_private.COMPILED_NODE
 
 
-def test_each_private_name_is_listed():
-    used = re.findall(
-        r'[."](_[a-zA-Z]\w*)\b(?!\{)', "".join(map(Path.read_text, Path(torch_private.__file__).parent.glob("*.py")))
-    )
-    assert set(used) - {part for name in NAMES for part in name.split(".")} == OPTIONAL
+def test_each_private_name_is_listed(owners):
+    source = "".join(map(Path.read_text, Path(torch_private.__file__).parent.glob("*.py")))
+    listed = {part for name in (*NAMES, *SIGNATURES) for part in name.split(".")}
+    listed |= {method for _, (_, method) in seams_of(owners.trainer)}
+    assert set(re.findall(r'[."](_[a-zA-Z]\w*)\b(?!\{)', source)) - listed - OURS == OPTIONAL
+
+
+def test_participants_and_their_description_name_the_same_seams(owners):
+    kinds = [kind for kind in vars(participants).values() if inspect.isclass(kind)]
+    used = {name.removeprefix("around_") for kind in kinds for name in vars(kind) if name.startswith("around_")}
+    described = set(re.findall(r"^    +(\w+)  ", our_loop.__doc__, re.MULTILINE))
+    assert used == described == set(dict(seams_of(owners.trainer)))

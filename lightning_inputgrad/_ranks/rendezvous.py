@@ -51,6 +51,7 @@ class Rendezvous:
         self._timeout = timeout.total_seconds()
         self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config() else device
         self._meetings = 0
+        self._reported: Failure | None = None
         self._board = Board(patience=min(self._timeout, PRESUMED_DEAD_SECONDS))
         self._watchdog = Watchdog(self._board, self.position)
         if Rendezvous._failed is not None:  # all ranks have come this far, so none needs it any more
@@ -125,15 +126,17 @@ class Rendezvous:
     def report(self, error: BaseException, kill_children: Callable[[], None]) -> None:
         """Tell the other ranks about ``error``."""
         known = isinstance(error, RankSyncError)
-        self._watchdog.report(Failure(str(error)) if known else Failure.of(error, self.rank), kill_children)
+        self._reported = self._reported or (Failure(str(error)) if known else Failure.of(error, self.rank))
+        self._watchdog.report(self._reported, kill_children)
 
     def raise_if_failed(self) -> None:
         if (failure := self._watchdog.failure) is not None:
             raise RankSyncError(failure.message) from (_RemoteTraceback(failure.trace) if failure.trace else None)
 
     def raise_cause_of(self, error: BaseException) -> None:
-        """If the watchdog has cut a collective short, raise the failure that made it do so."""
-        if self._watchdog.group_is_broken and isinstance(error, RuntimeError) and not isinstance(error, RankSyncError):
+        """If a collective was cut short because of an earlier failure, raise that one."""
+        is_cut_short = type(error) is RuntimeError and (self._watchdog.group_is_broken or "gloo" in str(error))
+        if is_cut_short and self._watchdog.failure != self._reported:
             self.raise_if_failed()
 
     def forget(self) -> None:

@@ -27,7 +27,7 @@ FABRIC_BACKWARD_GUARD = "_register_backward_hook"  # from Lightning 2.3 on
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The direct children by name. Writing here avoids Fabric's redirection of ``setattr``."""
-    return module._modules
+    return module._modules if isinstance(module._modules, dict) else {}  # a scripted module has its own kind
 
 
 def running_statistics(module: nn.Module) -> dict[str, Tensor]:
@@ -148,7 +148,11 @@ class DispatchOnlyTensor(Tensor):
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """Sees each ATen operation of this thread. Torch's own entry sets process-wide flags, which threads would mix up."""
+    """Sees each ATen operation of this thread. Torch's entry sets process-wide flags, which threads would mix up."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return not hasattr(torch.compiler, "set_stance")  # with that, the compiler is off already
 
     def __enter__(self) -> Self:
         _python_dispatch._push_mode(self)
@@ -161,6 +165,8 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 class Operation(NamedTuple):
     name: str
     is_view: bool
+    is_pointwise: bool
+    is_random: bool
     # The positions and names of the arguments that it writes to.
     written: tuple[tuple[int, str], ...]
     # The operation that returns what this one writes to its first argument.
@@ -176,7 +182,10 @@ def describe(func: Any) -> Operation:
     if name.endswith("_") and not name.endswith("__"):
         name = name[:-1]
         functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
-    return Operation(name, func.is_view, written, functional)
+    is_pointwise = functional is not None and torch.Tag.pointwise in functional.tags
+    return Operation(
+        name, func.is_view, is_pointwise, torch.Tag.nondeterministic_seeded in func.tags, written, functional
+    )
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -197,6 +206,7 @@ def is_transformed() -> bool:
 # --- The compiler ---
 
 
+@cache
 def missing_compiler(device: torch.device) -> str | None:
     if device.type != "cpu":
         return None if device.type == "mps" or find_spec("triton") else "Triton"
@@ -216,7 +226,11 @@ def compile_for_any_length(function: Callable, count: int, dtype: torch.dtype, d
         examples = [torch.empty(100_003, dtype=dtype, device=device) for _ in range(count)]
         graph = make_fx(function, tracing_mode="symbolic")(*examples)
         symbolic = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
-        options = {"size_asserts": False, "cpp.dynamic_threads": True}
+        options: dict[str, Any] = {"size_asserts": False, "cpp.dynamic_threads": True}
+        # Inlining shared terms takes exponential time. As buffers, they are fused back into one loop.
+        options |= {"realize_opcount_threshold": 5, "max_fusion_size": 4096, "cpp.max_horizontal_fusion_size": 4096}
+        # Multiply-adds, which are quicker and round less.
+        options["cpp.enable_floating_point_contract_flag"] = "fast"
         with torch._guards.tracing(torch._guards.TracingContext(symbolic[0].fake_mode)):
             compiled: Any = compile_fx(graph, symbolic, config_patches=options)
     return lambda vectors: compiled(*vectors)

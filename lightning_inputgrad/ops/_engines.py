@@ -94,7 +94,7 @@ def _obstacle(fn: RowFunction, x: Tensor, cost: Cost) -> str | None:
 def _forward_pass(fn: RowFunction, x: Tensor, cost: Cost, allow_graph: bool, fused: bool) -> ForwardPass:
     with _DIFFERENTIABLE_CODE:
         program = record(fn, x)
-    trains = allow_graph and any(constant.value.has_gradient for constant in program.constants)
+    trains = allow_graph and program.has_trainable_constants
     if not _pays(cost, program.output.shape[1], trains):
         program.rewind_generator()
         raise Unsupported("It is quicker for so many inputs and so few outputs")

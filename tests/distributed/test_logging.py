@@ -144,3 +144,31 @@ def test_collectives_grow_with_neither_names_nor_batches():
     for counts in on_ranks(_collectives, 2):
         assert counts[0] > 0
         assert len(set(counts)) == 1
+
+
+def _from_some_ranks(rank):
+    def step(self, x):
+        self.log("first", 1.0 + rank, rank_zero_only=True, batch_size=1)
+        self.log("pair", 1.0 + rank, sync_dist=True, sync_dist_group=groups[rank // 2], batch_size=1)
+
+    groups = []
+    model = module(pl, step=step, setup=lambda *_, **__: groups.extend(map(torch.distributed.new_group, ([0, 1], [2]))))
+    return ddp_trainer().test(model, loader(6), verbose=False)
+
+
+def test_values_of_rank_zero_only_or_of_a_group():
+    assert on_ranks(_from_some_ranks, 3) == [[{"first": 1, "pair": pair}] for pair in (1.5, 1.5, 3)]
+
+
+def _read_in_the_hook(rank):
+    def end(self):
+        self.log("a", 1.0 + rank, sync_dist=True)
+        seen.extend([self.trainer.callback_metrics["a"].item()] if rank == 0 else [])
+
+    seen = []
+    ddp_trainer().test(module(pl, on_test_epoch_end=end), loader(), verbose=False)
+    return seen
+
+
+def test_value_is_merged_when_a_hook_reads_it():
+    assert on_ranks(_read_in_the_hook, 2) == [[1.5], []]

@@ -115,3 +115,26 @@ def _collection(rank, at_epoch_end):
 @pytest.mark.parametrize("at_epoch_end", [False, True])
 def test_collection_whose_metrics_share_states(at_epoch_end):
     assert_close(on_ranks(_collection, 3, at_epoch_end), [collection()(PREDS, LABELS)] * 3)
+
+
+class Unsynced(tm.SumMetric):
+    def _sync_dist(self, *args, **kwargs):
+        self.sum_value = -self.sum_value
+
+
+def _own_sync(rank):
+    def step(self, x):
+        for metric in self.metrics:
+            metric.update(1.0 + rank)
+
+    def end(self):
+        values.extend(metric.compute().item() for metric in self.metrics)
+
+    values, model = [], module(pl, step=step, on_test_epoch_end=end)
+    model.metrics = torch.nn.ModuleList([tm.SumMetric(dist_sync_fn=lambda state, group: [state] * 5), Unsynced()])
+    ddp_trainer().test(model, DataLoader(range(2)), verbose=False)
+    return values
+
+
+def test_metric_with_its_own_sync_keeps_it():
+    assert on_ranks(_own_sync, 2) == [[5, -1], [10, -2]]

@@ -152,3 +152,59 @@ def test_fabric_can_evaluate_on_one_rank_and_still_averages_gradients():
     (result, first), (_, second) = on_ranks(_fabric, 2)
     assert_close(result, true_slope(points(3)))
     assert_close([first, second], [(points(1, seed=0).sin() + points(1, seed=1).sin()) / 2] * 2)
+
+
+def _unused_in_training(rank, unfreeze):
+    """Evaluation reaches a parameter that training leaves without a gradient."""
+    model = module(pl, step=lambda self, x: (self.net(x.requires_grad_()) * self.spare).sum().backward())
+    model.spare = nn.Parameter(torch.ones(()))
+    model.on_validation_start = lambda: model.spare.requires_grad_() if unfreeze == "hook" else None
+    strategy = {"keep_trainable": "spare"} if unfreeze == "option" else {}
+    ddp_trainer(strategy=strategy, max_epochs=2).fit(model, loader(4), loader(4))
+    return model.spare.item(), model.spare.grad
+
+
+@pytest.mark.parametrize("unfreeze", ["option", "hook"])
+def test_unfrozen_parameter_is_hidden_from_the_reducer(unfreeze):
+    assert on_ranks(_unused_in_training, 2, unfreeze) == [(1, None)] * 2
+
+
+def _fit_by_hand(rank, kind, make_trainer=ddp_trainer):
+    def training_step(self, x, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward((score(self.net, x) - 1).square().mean())
+        self.optimizers().step()
+
+    def sharded(self):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        if not dist.is_initialized():
+            return torch.optim.Adam(self.parameters(), lr=0.1)
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.1)
+
+    torch.manual_seed(0)
+    methods = {"training_step": training_step} if kind == "manual" else {"configure_optimizers": sharded}
+    model = module(pl, nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)), **methods)
+    model.automatic_optimization = kind != "manual"
+    lightning = make_trainer(ig.InputGradCallback(), max_epochs=3, precision="64-true", enable_checkpointing=True)
+    lightning.fit(model, loader(8, 8), loader(5))
+    return weights(model), lightning.callback_metrics["score"].item()
+
+
+@pytest.mark.parametrize("kind", ["manual", "ZeroRedundancyOptimizer"])
+def test_other_ways_to_optimise_equal_one_process(kind):
+    alone = _fit_by_hand(0, kind, lambda *callbacks, **options: trainer(pl, *callbacks, **options))
+    assert_close(on_ranks(_fit_by_hand, 2, kind), [alone] * 2, rtol=1e-6, atol=1e-9)
+
+
+def _wrapper_on_a_device(rank):
+    dist.init_process_group("gloo")
+    wrapper = DistributedDataParallel(Wave())
+    wrapper.module.to("meta")
+    wrapper.device_type, wrapper.device_ids = "meta", [0]
+    with ig.input_grad_mode(wrapper) as model:
+        return model(points(3)).device.type, model(x=points(3)).device.type
+
+
+def test_inputs_move_to_the_wrappers_device():
+    assert on_ranks(_wrapper_on_a_device, 1) == [("meta", "meta")]

@@ -130,7 +130,9 @@ OTHERS = {
     "addmm": lambda h: torch.addmm(h, h, MATRIX[:, :3], beta=2, alpha=3),
     "linear on tokens": lambda h: F.linear(h[:, :, None] * VECTOR, MATRIX.T, MATRIX[0]).tanh().flatten(1),
     "matmul on tokens": lambda h: ((h[:, :, None] * VECTOR) @ MATRIX).sum(1),
-    "operator network": lambda h: torch.einsum("bi,ni->bn", MATRIX.T, h).T + torch.einsum("ni,ni->n", PER_ROW, h)[:, None],
+    "operator network": lambda h: (
+        torch.einsum("bi,ni->bn", MATRIX.T, h).T + torch.einsum("ni,ni->n", PER_ROW, h)[:, None]
+    ),
     "attention": attention,
     "sum": lambda h: h.sum(1, keepdim=True),
     "mean": lambda h: (h[:, None] * h[:, :, None]).mean((1, 2)).unsqueeze(1),

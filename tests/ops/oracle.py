@@ -94,6 +94,6 @@ def fallbacks():
 @contextmanager
 def forward_only():
     """Each call in the block must be able to take the forward path, also where autograd would be quicker."""
-    with fallbacks() as reasons, mock.patch.object(_engines, "_pays", lambda *_: True):
+    with fallbacks() as reasons, mock.patch.object(_engines, "_pays", return_value=True):
         yield
     assert reasons == []

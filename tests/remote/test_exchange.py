@@ -1,5 +1,7 @@
 """``send`` and ``recv`` against one process, in float64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import input_grad_mode, remote
+from lightning_inputgrad.remote import _exchange, _wire
 from tests.support.models import points
 from tests.support.ranks import attempt, on_ranks
 
@@ -182,3 +185,36 @@ def test_bad_calls_send_nothing():
 def test_without_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         remote.send(leaf(), 1)
+
+
+def _out_of_turn(rank):
+    _exchange._OUT_OF_TURN_SECONDS = 0.5
+    if rank == 1:
+        return remote.send(2 * remote.recv(0), 0).backward()
+    for _ in range(10):  # so that autograd takes the token first, as it may when the loss is on a device
+        leaf().sum()
+    token = remote.send(leaf(), 1)
+    with ThreadPoolExecutor(1) as other_thread:
+        loss = other_thread.submit(lambda: remote.recv(1).sum()).result()
+    return (token + loss).backward()
+
+
+def test_token_that_runs_out_of_turn_raises():
+    (error,) = attempt(_joined, 2, _out_of_turn, wait_for=[0])
+    assert "without `.cpu()`" in error.message
+
+
+def _many_in_flight(rank, count):
+    if rank == 1:
+        return sum(remote.recv(0).sum() for _ in range(count)).backward()
+    looks, has_reply = [], _wire.Mailbox.has_reply.fget
+    _wire.Mailbox.has_reply = property(lambda self: looks.append(1) or has_reply(self))
+    x = leaf()
+    sum(remote.send(x * 1, 1) for _ in range(count)).backward()
+    return len(looks), x.grad
+
+
+def test_work_is_linear_in_the_tensors_in_flight():
+    looks, gradient = run(_many_in_flight, 2, 300)[0]
+    assert looks < 4 * 300
+    assert (gradient == 300).all()

@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import input_grad_mode
+from lightning_inputgrad._utils.graph import nodes_behind
 from lightning_inputgrad.remote import process_map
 from tests.support.models import points, slope
 from tests.support.ranks import PROCESSES
@@ -155,3 +156,18 @@ def test_second_derivative_raises(pool):
     assert_close(first, 2 * x * (x * x).cos())
     with pytest.raises(RuntimeError, match="first derivatives only"):
         torch.autograd.grad(first.sum(), x)
+
+
+def faint_and_unseeded(x):
+    return 1e-8 * unseeded(x).float()
+
+
+def test_small_result_that_cannot_be_repeated_raises(pool):
+    with pytest.raises(RuntimeError, match="another result"):
+        sum(process_map(faint_and_unseeded, leaf(2), pool)).sum().backward()
+
+
+def test_graph_of_the_gradients_is_linear_in_the_items(pool):
+    x = leaf(40)
+    (gradient,) = torch.autograd.grad(sum(process_map(torch.sin, x, pool)).sum(), x, create_graph=True)
+    assert sum(len(node.next_functions) for node in nodes_behind(gradient)) < 20 * len(x)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections import OrderedDict, UserDict, namedtuple
+from collections import Counter, OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 
@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError, SpearmanCorrCoef
 
 from lightning_inputgrad import InputGradCallback
+from lightning_inputgrad._utils import containers
+from lightning_inputgrad._utils.containers import tensors_in
 from tests.support.models import (
     GEOMETRIC_IMPORTS,
     Stream,
@@ -175,3 +177,58 @@ def test_metric_keeps_no_batch_alive(kind, call):
     trainer(pl, InputGradCallback()).test(model, loader(8), verbose=False)
     assert alive == [0] * 4
     assert_close(model.metric.compute(), kind()(true_score(points(8)), points(8)[:, 0]))
+
+
+@pytest.mark.parametrize(
+    ("batch", "path", "pick"),
+    [
+        ({"pde": {"x": points(1), "u": points(1)}}, "pde.x", lambda batch: batch["pde"]["x"]),
+        ({"pde.x": points(1), "pde": {"x": points(1)}}, "pde.x", lambda batch: batch["pde.x"]),
+        ([{"a.b": Record(points(1), points(1))}], "0.a.b.x", lambda batch: batch[0]["a.b"].x),
+        ({"pde": [points(1), points(1)], "wall": None}, ["pde.-1", "wall.x"], lambda batch: batch["pde"][1]),
+    ],
+)
+def test_dotted_path_marks_only_its_entry(batch, path, pick):
+    def step(self, batch):
+        return [tensor is pick(batch) for tensor in tensors_in(batch) if tensor.requires_grad]
+
+    assert trainer(pl, InputGradCallback(path)).predict(module(pl, step=step), as_batches(batch)) == [[True]]
+
+
+def test_with_several_loaders_one_must_have_the_name():
+    def marked(inputs, step=lambda self, batch: [tensor.requires_grad for tensor in batch.values()]):
+        loaders = [as_batches({"u": points(1)}), as_batches({"x": points(1)})]
+        return trainer(pl, InputGradCallback(inputs)).predict(module(pl, step=step), loaders)
+
+    assert marked("x") == [[[False]], [[True]]]
+    with pytest.raises(ValueError, match="names 'y'"):
+        marked("y")
+    with pytest.raises(ValueError, match=r"names 'y'.*\['u'\]"):
+        marked("y", lambda self, batch: self.net(batch["u"]).sum().backward())
+
+
+def test_long_ring_of_objects_is_walked_once(monkeypatch):
+    ring, opened, attributes_of = [Plain(None) for _ in range(3000)], Counter(), containers.attributes_of
+    for node, neighbour in zip(ring, ring[1:] + ring[:1], strict=True):
+        node.itself = neighbour
+    monkeypatch.setattr(containers, "attributes_of", lambda own: opened.update([id(own)]) or attributes_of(own))
+    samples = containers.map_tensors([Record(points(1), ring[0]) for _ in range(50)], torch.neg)
+    assert {opened[id(node)] for node in ring} == {1}
+    assert samples[-1].label is ring[0]
+
+    ring[-1].x = points(4)
+    model = module(pl, step=lambda self, batch: score(self.net, batch.x))
+    assert_close(trainer(pl, InputGradCallback("x")).predict(model, as_batches(ring[-1])), [true_score(points(4))])
+    assert not ring[-1].x.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
+def test_step_that_takes_the_iterator():
+    def test_step(self, dataloader_iter):
+        seen.append(score(self.net, next(dataloader_iter)[0]))
+
+    seen = []
+    trainer(pl, InputGradCallback()).test(module(pl, test_step=test_step), loader(5), verbose=False)
+    assert_close(torch.cat(seen), true_score(points(5)))
+    with pytest.raises(ValueError, match="cannot mark batches"):
+        trainer(pl, InputGradCallback(inputs=True)).test(module(pl, test_step=test_step), loader(5))

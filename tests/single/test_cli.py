@@ -9,7 +9,7 @@ import torch
 from lightning_inputgrad._adapters.options import Options
 from tests.support.models import QUIET, module
 
-STRATEGY = {"inputs": True, "sync_timeout": "0:02:00"}
+STRATEGY = {"inputs": True, "sync_timeout": "0:02:00", "ordered": True, "stop_at_shortest": True}
 
 
 def configured(pl, monkeypatch, **trainer):
@@ -35,3 +35,5 @@ def test_strategy(pl, monkeypatch):
     strategy = configured(pl, monkeypatch, strategy={"class_path": path, "init_args": STRATEGY}).strategy
     assert strategy._inputgrad_options == Options((True,), (), ("validate", "test", "predict"))
     assert strategy._sync_timeout == timedelta(minutes=2)
+    assert strategy._rank_options == (True, True, True)
+    assert strategy._ddp_kwargs["find_unused_parameters"]

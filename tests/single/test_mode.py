@@ -66,3 +66,32 @@ def test_fabric_keeps_its_precision(precision, tolerance):
 def test_only_a_module_is_taken():
     with pytest.raises(TypeError, match="Pass the model itself"), input_grad_mode(Wave().parameters()):
         pass
+
+
+def test_efficient_attention_is_off_on_an_accelerator():
+    cuda = torch.backends.cuda
+    with input_grad_mode(nn.Linear(1, 1, device="meta")):
+        assert (cuda.mem_efficient_sdp_enabled(), cuda.flash_sdp_enabled()) == (False, True)
+    assert cuda.mem_efficient_sdp_enabled()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradient_of_an_attention_mask_alone(device, autocast):
+    tokens, mask = torch.randn(1, 1, 64, 16, device=device), torch.randn(64, 64, device=device, requires_grad=True)
+    with input_grad_mode(nn.Linear(1, 1, device=device)), torch.autocast(device, torch.bfloat16, autocast):
+        got = nn.functional.scaled_dot_product_attention(tokens, tokens / 8, tokens, mask)
+    expected = (tokens @ tokens.mT / 32 + mask).softmax(-1) @ tokens
+    tolerance = 0.05 if autocast else 1e-4
+    assert_close(*(torch.autograd.grad(own.sum(), mask) for own in (got, expected)), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_scripted_rnn_runs_without_cudnn(device):
+    rnn, x = nn.GRU(2, 3).to(device), points(4).to(device)
+    expected = slope(lambda x: rnn(x)[0], x[:, None])
+    with input_grad_mode(torch.jit.script(rnn)) as model:
+        assert not torch.backends.cudnn.enabled
+        assert_close(slope(lambda x: model(x)[0], x[:, None]), expected, rtol=1e-3, atol=1e-4)
+    assert torch.backends.cudnn.enabled

@@ -31,10 +31,24 @@ def test_bad_shared_option(holder, options, error):
         holder(**options)
 
 
-@pytest.mark.parametrize("options", [{"sync_timeout": 5}, {"sync_timeout": timedelta(0)}, {"exact_sharding": "no"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sync_timeout": 5},
+        {"sync_timeout": timedelta(0)},
+        {"exact_sharding": "no"},
+        {"ordered": 1},
+        {"stop_at_shortest": None},
+    ],
+)
 def test_bad_strategy_option(options):
     with pytest.raises((TypeError, ValueError), match=f"Expected `{next(iter(options))}`"):
         InputGradDDPStrategy(**options)
+
+
+def test_ordered_needs_exact_shards():
+    with pytest.raises(ValueError, match="Remove one of the two"):
+        InputGradDDPStrategy(ordered=True, exact_sharding=False)
 
 
 def test_pattern_without_a_match_stops_fit_before_it_trains(pl):

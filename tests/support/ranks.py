@@ -31,6 +31,7 @@ def free_port():
 
 def _serve(function, args, environment, folder, pipe):
     os.environ.update(environment)
+    os.environ.pop("PL_GLOBAL_SEED", None)  # from whichever test started the server
     os.chdir(folder)
     torch.set_num_threads(1)
     try:

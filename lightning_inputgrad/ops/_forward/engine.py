@@ -89,16 +89,15 @@ class ForwardPass:
     def _run(
         self, carried: streams.Streams, directions: Tensor, readings: list[Reading], total: int
     ) -> Sequence[Tensor]:
-        # The jets of all blocks together would grow as the square of the input's width.
-        is_one_block = total <= self._block
-        return propagate(
-            Replay(self._program, carried, directions, readings, self._fused), self._x, self._with_graph, is_one_block
-        )
+        # With frozen weights a backward pass seldom follows. And the jets of all blocks would grow as the square of D.
+        keeps = self._with_graph and self._program.has_trainable_constants and total <= self._block
+        plan = Replay(self._program, carried, directions, readings, self._fused, keeps)
+        return propagate(plan, self._x, self._with_graph)
 
     def _checked(self, *results: Tensor) -> tuple[Tensor, ...]:
-        if self._program.has_poles and not self._x.is_meta:
-            # A sum shows any infinity and needs no mask of the results' size.
-            if not sum(result.detach().sum() for result in results).isfinite():  # type: ignore[union-attr]
-                self._program.rewind_generator()
-                raise Unsupported("A row lies on a singular point, where autograd decides what is finite")
+        # A sum shows any infinity, and needs no mask of the results' size.
+        may_be_singular = self._program.has_poles and not self._x.is_meta
+        if may_be_singular and not torch.stack([result.detach().sum() for result in results]).sum().isfinite():
+            self._program.rewind_generator()
+            raise Unsupported("A row lies on a singular point, where autograd decides what is finite")
         return results

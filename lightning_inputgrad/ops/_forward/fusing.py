@@ -38,8 +38,9 @@ def kernel(
         raise RuntimeError(f"`fused=True` needs a working compiler, and this one failed. {_ADVICE}") from error
 
     def run(*stacks: Tensor) -> None:
-        # The kernel has no guards, and lengths below 2 were ruled out when it was traced.
-        if stacks[0].numel() < 2 * count:
+        # The kernel has no guards. It was traced for lengths from 2 on, and a GPU's for aligned memory.
+        length = stacks[0].numel() // count
+        if length < 2 or (device.type != "cpu" and any(own.data_ptr() % 16 or length % 4 for own in stacks)):
             rule(slopes, streams, *stacks)
         else:
             compiled([part for stack in stacks for part in stack.view(count, -1).unbind()])
@@ -52,13 +53,20 @@ def quickest(slopes: Slopes, x: Tensor) -> Slopes:
 
 
 def _quick_tanh(v: Tensor) -> Tensor:
-    """As exact as torch's in float32. The exponential form would lose digits near zero, so Padé's takes over there."""
-    square, magnitude = v * v, v.abs()
-    is_small = magnitude < 0.625
-    numerator = torch.where(is_small, v * square * (315 + 14 * square), 2)
-    denominator = torch.where(is_small, 945 + square * (420 + 15 * square), (2 * magnitude).exp() + 1)
-    ratio = numerator / denominator
-    return torch.where(is_small, v - ratio, torch.where(v < 0, ratio - 1, 1 - ratio))
+    """As exact as float32 allows, with one division and no call to a library.
+
+    Lambert's continued fraction gives ``tanh(v / 2) = p / q``, and doubling the angle shrinks its error.
+    """
+    size = v.abs()
+    half = torch.where(size > 9.5, 9.5, size) * 0.5
+    square = half * half
+    p = half * (135135 + square * (17325 + square * (378 + square)))
+    q = 135135 + square * (62370 + square * (3150 + square * 28))
+    # Near 1 it is the distance from 1 that can be computed well.
+    is_large, gap = size > 0.8, q - p
+    ratio = torch.where(is_large, gap * gap, 2 * p * q) / (p * p + q * q)
+    magnitude = torch.where(is_large, 1 - ratio, ratio)
+    return torch.where(v < 0, -magnitude, magnitude)
 
 
 _QUICK_TANH = replace(TANH, function=_quick_tanh)

@@ -5,7 +5,6 @@ The chain rule also takes a list with one tensor for each stream, which is the f
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +51,7 @@ def chain(streams: Streams, slopes: Sequence[Tensor], x: Jet, out: Jet) -> None:
 
     ``slopes[k]`` is the k-th derivative of ``f`` at the value of ``x``. Those past the end are zero.
     """
-    bells = _bell_values(streams, x, len(slopes) - 1)
+    bells = bell_values(streams, x, len(slopes) - 1)
     if isinstance(out, list):
         for target, source in zip(out[1:], x[1:], strict=True):
             target.copy_(source * slopes[1])
@@ -60,8 +59,9 @@ def chain(streams: Streams, slopes: Sequence[Tensor], x: Jet, out: Jet) -> None:
         out[1:].mul_(slopes[1])
     else:
         torch.mul(x[1:], slopes[1], out=out[1:])  # type: ignore[arg-type]
+    targets = unstacked(out)
     for (k, stream), (factor, bell) in bells.items():
-        out[stream].addcmul_(slopes[k], bell, value=factor)
+        targets[stream].addcmul_(slopes[k], bell, value=factor)
 
 
 def slope_jet(streams: Streams, slopes: Sequence[Tensor], x: Jet) -> list[Scaled]:
@@ -69,7 +69,7 @@ def slope_jet(streams: Streams, slopes: Sequence[Tensor], x: Jet) -> list[Scaled
     if len(slopes) == 2:
         return [(1, slopes[1])]
     parts = [slopes[1], *(source * slopes[2] for source in unstacked(x)[1:])]
-    for (k, stream), (factor, bell) in _bell_values(streams, x, len(slopes) - 2).items():
+    for (k, stream), (factor, bell) in bell_values(streams, x, len(slopes) - 2).items():
         parts[stream].addcmul_(slopes[k + 1], bell, value=factor)
     return [(1, part) for part in parts]
 
@@ -105,14 +105,16 @@ def sum_of_products(terms: Iterable[tuple[float, Tensor, Tensor]]) -> Scaled:
     return factor, total
 
 
-def unstacked(jet: Jet) -> Sequence[Tensor]:
-    return jet if isinstance(jet, list) else jet.unbind()
+def unstacked(jet: Jet | Sequence[Tensor]) -> Sequence[Tensor]:
+    return jet.unbind() if isinstance(jet, Tensor) else jet
 
 
-def _bell_values(streams: Streams, x: Jet, highest: int) -> dict[tuple[int, int], Scaled]:
+def bell_values(streams: Streams, x: Jet | Sequence[Tensor], highest: int) -> dict[tuple[int, int], Scaled]:
+    """What multiplies the derivatives of ``f`` from the second to the ``highest``. See ``Streams.bell``."""
     if min(highest, streams.order) < 2:
         return {}
-    parts, values = unstacked(x), dict[tuple[int, int], Scaled]()
+    parts = unstacked(x)
+    values: dict[tuple[int, int], Scaled] = {}
     for (k, stream), terms in streams.bell.items():
         if k <= highest:
             lefts = [(1, parts[term.left]) if k == 2 else values[k - 1, term.left] for term in terms]
@@ -131,7 +133,7 @@ def _square_terms(streams: Streams) -> list[tuple[Term, ...]]:
 @lru_cache(64)
 def _transposed_terms(streams: Streams) -> list[list[Term]]:
     """For each stream of a factor: the later streams of the product that it enters, and with which of the other's."""
-    transposed: list[list[Any]] = [[] for _ in range(len(streams))]
+    transposed: list[list[Term]] = [[] for _ in range(len(streams))]
     for stream, terms in enumerate(streams.leibniz):
         for weight, left, right in terms[:-1]:
             transposed[left].append(Term(weight, stream, right))

@@ -10,25 +10,22 @@ from lightning_inputgrad._utils.graph import without_autocast
 from lightning_inputgrad.ops._forward.replay import Replay
 
 
-def propagate(replay: Replay, x: Tensor, with_graph: bool, may_keep: bool) -> Sequence[Tensor]:
-    """The replay's results. With ``may_keep``, training keeps the jets that backward needs and does not redo them."""
+def propagate(replay: Replay, x: Tensor, with_graph: bool) -> Sequence[Tensor]:
     with without_autocast(x.device):
         if not with_graph:
             return replay.forward(x.detach(), None)[0]
-        return _Propagate.apply(replay, may_keep, x, *(constant.original for constant in replay.program.constants))
+        return _Propagate.apply(replay, x, *(constant.original for constant in replay.program.constants))
 
 
 class _Propagate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: Replay, may_keep: bool, x: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replay: Replay, x: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        needs = ctx.needs_input_grad[2:]
-        # Frozen weights mean evaluation, where a backward pass seldom follows.
-        results, traces = replay.forward(x, needs if may_keep and any(needs[1:]) else None)
+        results, traces = replay.forward(x, ctx.needs_input_grad[1:] if replay.keeps else None)
         holders = [trace.kept for chunk in traces for trace in chunk if trace is not None]
         # Through `save_for_backward`, so that autograd frees the jets and notices a weight that has changed.
         watched = [
-            own.original if own.value.has_gradient or not own.is_copy else None for own in replay.program.constants
+            own.original if own.value.has_gradient or not own.is_copied else None for own in replay.program.constants
         ]
         ctx.save_for_backward(x, *watched, *(tensor for kept in holders for tensor in kept.values()))
         for kept in holders:
@@ -38,12 +35,12 @@ class _Propagate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        replay, needs = ctx.replay, ctx.needs_input_grad[2:]
+        replay, needs = ctx.replay, ctx.needs_input_grad[1:]
         saved = iter(ctx.saved_tensors)
         sources = [next(saved) for _ in needs]
         with without_autocast(sources[0].device):
             if torch.is_grad_enabled():
-                return None, None, *_recorded_gradients(replay, sources, gradients, needs)
+                return None, *_recorded_gradients(replay, sources, gradients, needs)
             traces = [
                 [trace and trace._replace(kept={key: next(saved) for key in trace.kept}) for trace in chunk]
                 for chunk in ctx.traces
@@ -52,8 +49,7 @@ class _Propagate(torch.autograd.Function):
         pairs = zip(totals, sources, needs, strict=True)
         return (
             None,
-            None,
-            *(own.view(like.shape).to(like) if own is not None and flag else None for own, like, flag in pairs),
+            *(own.reshape(like.shape).to(like) if own is not None and flag else None for own, like, flag in pairs),
         )
 
 
@@ -64,8 +60,8 @@ def _recorded_gradients(
     # Aliases, so that a constant that was computed from another source counts once.
     x, *originals = aliases = [own.view_as(own) if flag else own for own, flag in zip(sources, needs, strict=True)]
     constants = [
-        original.to(own.data).reshape(own.data.shape) if flag else own.data
-        for own, original, flag in zip(replay.program.constants, originals, needs[1:], strict=True)
+        original.to(data).reshape(data.shape) if flag else data
+        for data, original, flag in zip(replay.data, originals, needs[1:], strict=True)
     ]
     pairs = zip(replay.recorded(x, constants), gradients, strict=True)
     used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]

@@ -20,6 +20,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
+        if type(tensor) is Placeholder:
+            return tensor.form
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     def empty(self, device: torch.device | str) -> Tensor:
@@ -106,6 +108,7 @@ class Placeholder(torch_private.DispatchOnlyTensor):
     """``value`` holds until the next write to its ``memory``."""
 
     tape: Any
+    form: Layout
     value: Value
     memory: Memory
     writes: int

@@ -15,13 +15,15 @@ def apply(slopes: Slopes, streams: Streams, fused: bool, x: Tensor, overwrite: b
         _forward(slopes, streams, list(x), parts)
         return torch.stack(parts)
     if fused:
-        out = x if overwrite and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-        fusing.kernel(_forward_in_place, fusing.quickest(slopes, x), streams, x.dtype, x.device, jets=1)(out)
-        return out
-    out = x if overwrite else torch.empty_like(x)
-    if isinstance(slopes, Quadratic):  # saves a copy of the value
-        jets.chain(streams, slopes.from_value(slopes.function(x[0], out=out[0]), streams.order), x, out)
+        out = x if overwrite else x.clone()
+        out = out if out.is_contiguous() or out.mT.is_contiguous() else out.contiguous()
+        kernel = fusing.kernel(_forward_in_place, fusing.quickest(slopes, x), streams, x.dtype, x.device, jets=1)
+        kernel(out if out.is_contiguous() else out.mT)
+    elif isinstance(slopes, Quadratic):
+        out = x if overwrite else x.clone()
+        _forward_quadratic(slopes, streams, out)
     else:
+        out = x if overwrite else torch.empty_like(x)
         _forward(slopes, streams, x, out)
     return out
 
@@ -40,6 +42,22 @@ def _forward(slopes: Slopes, streams: Streams, x: Jet, out: Jet) -> None:
     values = slopes(x[0], max(streams.order, 1))
     jets.chain(streams, values, x, out)
     out[0].copy_(values[0])
+
+
+def _forward_quadratic(function: Quadratic, streams: Streams, x: Tensor) -> None:
+    """In place, with two passes over memory less than ``_forward``. Most networks spend their time here."""
+    parts = x.unbind()
+    value = function.function(parts[0], out=parts[0])
+    if streams.order > 2:
+        return jets.chain(streams, function.from_value(value, streams.order), x, x)
+    # f'' = (linear + 2 * square * f) * f', so the first derivative can be applied to all streams at the end.
+    for (_, stream), (factor, bell) in jets.bell_values(streams, parts, 2).items():
+        if function.square:
+            parts[stream].addcmul_(value, bell, value=2 * function.square * factor)
+        if function.linear:
+            parts[stream].add_(bell, alpha=function.linear * factor)
+    x[1:].mul_(function.from_value(value, 1)[1])
+    return None
 
 
 def _forward_in_place(slopes: Slopes, streams: Streams, x: Jet) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -39,12 +40,23 @@ class Value(NamedTuple):
     has_gradient: bool
 
 
-class Constant(NamedTuple):
+@dataclass(slots=True)
+class Constant:
     value: Value
     original: Tensor
-    # What `fn` saw. NumPy can rewrite the original unnoticed.
-    data: Tensor
-    is_copy: bool
+    # What `fn` saw, if NumPy shares the memory and so may rewrite it unnoticed.
+    snapshot: Tensor | None
+
+    @property
+    def is_copied(self) -> bool:
+        return self.snapshot is not None or self.original.numel() <= _LARGEST_COPY or self.original.is_inference()
+
+    def data(self, device: torch.device) -> Tensor:
+        """As a replay takes it."""
+        source = self.original.detach() if self.snapshot is None else self.snapshot
+        layout = torch.contiguous_format if self.is_copied else torch.preserve_format
+        data = source.to(device, self.value.dtype, device.type != "cpu", self.is_copied, memory_format=layout)
+        return data.view(1, *self.value.shape)
 
 
 class Instruction(NamedTuple):
@@ -69,26 +81,27 @@ class Program:
     def widest_row(self) -> int:
         return max(math.prod(value.shape) // self.rows for value in self.values if value.axis is not None)
 
+    @property
+    def has_trainable_constants(self) -> bool:
+        return any(constant.value.has_gradient for constant in self.constants)
+
     def constant(self, tensor: Tensor, ndim: int, axis: int | None) -> Value:
         """Add a tensor that does not depend on the input, with leading axes of length 1 up to ``ndim``."""
         if tensor.ndim and tensor.device != self.device:
             raise Unsupported("it uses a tensor on another device")
         dtype = torch.bool if tensor.dtype == torch.bool else self.dtype
-        is_copy = tensor.numel() <= _LARGEST_COPY or tensor.is_inference() or not tensor.untyped_storage().resizable()
-        layout = torch.contiguous_format if is_copy else torch.preserve_format
-        data = tensor.detach().to(self.device, dtype, self.device.type != "cpu", is_copy, memory_format=layout)
         shape = (1,) * (ndim - tensor.ndim) + tuple(tensor.shape)
         value = Value(len(self.values), shape, axis, dtype, 0, tensor.requires_grad)
         self.values.append(value)
-        self.constants.append(Constant(value, tensor, data.view(1, *shape), is_copy))
+        self.constants.append(Constant(value, tensor, tensor.detach().clone() if _is_exported(tensor) else None))
         return value
 
     def add(self, step: "Step", operands: Sequence[Value], shape: Shape, axis: int | None) -> Value:
-        has_gradient = step.has_adjoint and any(operand.has_gradient for operand in operands)
-        degree = step.degree([operand.degree for operand in operands])
-        value = Value(len(self.values), shape, axis, step.dtype(operands), degree, has_gradient)
+        slots, _, _, _, degrees, gradients = zip(*operands, strict=True)
+        has_gradient = step.has_adjoint and any(gradients)
+        value = Value(len(self.values), shape, axis, step.dtype(operands), step.degree(degrees), has_gradient)
         self.values.append(value)
-        self.instructions.append(Instruction(step, tuple(operand.slot for operand in operands), value.slot))
+        self.instructions.append(Instruction(step, slots, value.slot))
         return value
 
     def finish(self, output: Value) -> None:
@@ -100,3 +113,10 @@ class Program:
         self.instructions = [own for own in self.instructions if own.writes in needed]
         self.constants = [own for own in self.constants if own.value.slot in needed]
         self.output = output
+        if any(own.snapshot is None and _is_exported(own.original) for own in self.constants):
+            raise Unsupported("`fn` hands a constant to NumPy after using it")
+
+
+def _is_exported(tensor: Tensor) -> bool:
+    # Torch pins the size of memory that it shares with NumPy.
+    return not tensor.untyped_storage().resizable()

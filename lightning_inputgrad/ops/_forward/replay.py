@@ -16,7 +16,8 @@ from lightning_inputgrad.ops._forward.streams import Streams
 CPU_CHUNK_BYTES = 2**20
 GPU_CHUNK_BYTES = 2**27
 # Below this, reading the weights costs more than the cache saves.
-FEWEST_ROWS = 16
+FEWEST_ROWS = _ROW_ALIGNMENT = 16
+_FEWEST_ROWS_LAST = 256
 
 Traces = list[Trace | None]
 
@@ -51,27 +52,40 @@ class Reading(NamedTuple):
 
 
 class Replay:
-    """One pass over all rows. ``directions`` seeds the slopes: ``(k, 1, D)``, or ``(k, N, D)`` if they differ by row."""
+    """One pass over all rows. ``directions`` seeds the slopes: ``(k, 1, D)``, or ``(k, N, D)`` for each row.
+
+    If it ``keeps`` the jets that the backward pass needs, that need not run forward again.
+    """
 
     def __init__(
-        self, program: Program, streams: Streams, directions: Tensor, readings: Sequence[Reading], fused: bool
+        self,
+        program: Program,
+        streams: Streams,
+        directions: Tensor,
+        readings: Sequence[Reading],
+        fused: bool,
+        keeps: bool,
     ) -> None:
         self.program, self._directions, self._readings = program, directions, readings
+        self.keeps = keeps
         self._setting = Setting(streams, fused and len(streams) <= fusing.MOST_STREAMS)
         row_bytes = len(streams) * program.widest_row * program.dtype.itemsize
-        count = math.ceil(program.rows / max(chunk_bytes(program.device) // row_bytes, FEWEST_ROWS))
-        size = math.ceil(program.rows / count)
+        # Jets that are kept leave the cache anyway, and a fused kernel passes over them only once.
+        budget = chunk_bytes(program.device) * (2 if fused or keeps else 1)
+        count = math.ceil(program.rows / max(budget // row_bytes, FEWEST_ROWS))
+        size = _ROW_ALIGNMENT * math.ceil(program.rows / count / _ROW_ALIGNMENT)
         self._chunks = [range(start, min(start + size, program.rows)) for start in range(0, program.rows, size)]
-        self._data = [constant.data for constant in program.constants]
+        self.data = [constant.data(program.device) for constant in program.constants]
 
     def forward(self, x: Tensor, needs: Flags | None) -> tuple[list[Tensor], list[Traces]]:
         """The results. If ``needs`` says which of ``x`` and the constants need a gradient, also what that takes."""
         schedule, traces = _Schedule(self.program, needs), []
         empty = x.new_empty(len(self._setting.streams), 0, self.program.output.shape[1])
         results = [x.new_empty(len(x), *own.take(empty, self._directions[:, :0]).shape[1:]) for own in self._readings]
+        setting = self._setting._replace(rows_last=needs is None and len(self._chunks[0]) >= _FEWEST_ROWS_LAST)
         with torch.inference_mode(needs is None), torch.no_grad():  # the first skips the bookkeeping for views
             for rows in self._chunks:
-                jet, trace = self._run(schedule, rows, x, self._data)
+                jet, trace = self._run(setting, schedule, rows, x, self.data)
                 traces += [trace] * (needs is not None)
                 for result, reading in zip(results, self._readings, strict=True):
                     result[rows.start : rows.stop] = reading.take(jet, self._directions_of(rows))
@@ -90,22 +104,24 @@ class Replay:
         sources = [program.values[0], *(constant.value for constant in program.constants)]
         totals: dict[int, Tensor] = {}
         for number, rows in enumerate(self._chunks):
-            trace = traces[number] if traces else self._run(schedule, rows, x, self._data)[1]
+            trace = traces[number] if traces else self._run(self._setting, schedule, rows, x, self.data)[1]
             seed = x.new_zeros(len(streams), len(rows), program.output.shape[1])
             for reading, gradient in used:
                 reading.put(seed, self._directions_of(rows), gradient[rows.start : rows.stop])
             found = self._pull_back(seed, trace, wanted)
-            for value in sources:
-                if value.slot in found:
-                    if value.slot not in totals:
-                        totals[value.slot] = x.new_zeros(1, *value.shape)
-                    self._part(totals[value.slot], value, rows).add_(found[value.slot][:1])
+            for slot, part in found.items():
+                value = program.values[slot]
+                if value.axis is None:
+                    totals[slot] = totals[slot].add_(part) if slot in totals else part
+                else:
+                    whole = totals[slot] = totals[slot] if slot in totals else x.new_empty(1, *value.shape)
+                    self._part(whole, value, rows).copy_(part[:1])
         return [totals.get(value.slot) for value in sources]
 
     def recorded(self, x: Tensor, constants: Sequence[Tensor]) -> list[Tensor]:
         """The results once more, in operations that autograd follows to any order."""
         rows = range(len(x))
-        jet, _ = self._run(_Schedule(self.program, None, overwrites=False), rows, x, constants)
+        jet, _ = self._run(self._setting, _Schedule(self.program, None, overwrites=False), rows, x, constants)
         return [reading.take(jet, self._directions_of(rows)) for reading in self._readings]
 
     def _directions_of(self, rows: range) -> Tensor:
@@ -117,8 +133,10 @@ class Replay:
         each = value.shape[value.axis] // self.program.rows
         return whole.narrow(value.axis + 1, rows.start * each, len(rows) * each)
 
-    def _run(self, schedule: "_Schedule", rows: range, x: Tensor, data: Sequence[Tensor]) -> tuple[Tensor, Traces]:
-        program, setting, directions = self.program, self._setting, self._directions_of(rows)
+    def _run(
+        self, setting: Setting, schedule: "_Schedule", rows: range, x: Tensor, data: Sequence[Tensor]
+    ) -> tuple[Tensor, Traces]:
+        program, directions = self.program, self._directions_of(rows)
         slots = {
             own.value.slot: self._part(whole, own.value, rows)
             for own, whole in zip(program.constants, data, strict=True)

@@ -50,7 +50,14 @@ TANH, SIGMOID, EXP = Quadratic(torch.tanh, 1, 0, -1), Quadratic(torch.sigmoid, 0
 
 
 def _scalar(like: Tensor, value: float) -> Tensor:
-    return like.new_full((), value)
+    is_traced = type(like) is not Tensor
+    return like.new_full((), value) if is_traced else _shared_scalar(value, like.dtype, like.device)
+
+
+@lru_cache(64)
+def _shared_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), value, dtype=dtype, device=device)
 
 
 def _periodic(function: Callable, derivative: Callable, sign: int, v: Tensor, order: int) -> list[Tensor]:

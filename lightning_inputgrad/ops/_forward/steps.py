@@ -26,6 +26,8 @@ RESULT = -1
 class Setting(NamedTuple):
     streams: Streams
     fused: bool
+    # Lay the rows out last in memory. Narrow layers are then much quicker, but the gradients of weights far slower.
+    rows_last: bool = False
 
 
 class Trace(NamedTuple):
@@ -39,7 +41,7 @@ class Step:
     has_adjoint: ClassVar[bool] = True
     is_view: ClassVar[bool] = False
 
-    def degree(self, degrees: list[float]) -> float:
+    def degree(self, degrees: Sequence[float]) -> float:
         return max(degrees)
 
     def dtype(self, operands: Sequence[Value]) -> torch.dtype:
@@ -49,7 +51,7 @@ class Step:
         """The operands, or ``RESULT``, that ``backward`` needs for the ``wanted`` gradients."""
         return ()
 
-    def mixes_orders(self, position: int, degrees: list[float]) -> bool:
+    def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
         """Whether the value of that operand enters the derivatives of the result."""
         return False
 
@@ -79,7 +81,7 @@ class Plain(Step):
     result_dtype: torch.dtype
     has_adjoint = False
 
-    def degree(self, degrees: list[float]) -> float:
+    def degree(self, degrees: Sequence[float]) -> float:
         return 0
 
     def dtype(self, operands: Sequence[Value]) -> torch.dtype:
@@ -92,7 +94,7 @@ class Plain(Step):
 class Lift(Step):
     """Gives a constant derivatives of zero, so that it can be joined with jets."""
 
-    def degree(self, degrees: list[float]) -> float:
+    def degree(self, degrees: Sequence[float]) -> float:
         return _LIFTED
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
@@ -120,7 +122,7 @@ class Add(Step):
         fits = spare[0] and _can_hold(a, b)
         if len(a) == len(b):
             return a.add_(b, alpha=self.alpha) if fits else torch.add(a, b, alpha=self.alpha)
-        a = a if fits else torch.broadcast_tensors(a, b)[0].clone(memory_format=torch.contiguous_format)
+        a = a if fits else torch.broadcast_tensors(a, b)[0].clone()
         a[:1].add_(b, alpha=self.alpha)
         return a
 
@@ -132,13 +134,13 @@ class Add(Step):
 
 
 class _Product(Step):
-    def degree(self, degrees: list[float]) -> float:
+    def degree(self, degrees: Sequence[float]) -> float:
         return sum(degrees)
 
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [1 - position for position in (0, 1) if wanted[position]]
 
-    def mixes_orders(self, position: int, degrees: list[float]) -> bool:
+    def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
         return degrees[1 - position] > 0
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
@@ -173,19 +175,30 @@ class MatrixProduct(_Product):
         return (lambda gradient, a: a.mT @ gradient) if position else (lambda gradient, b: gradient @ b.mT)
 
 
-class Linear(MatrixProduct):
-    """Rows times a constant matrix: one product for all streams."""
+class Linear(_Product):
+    """Rows times a constant matrix, plus a constant row if there is a third operand."""
+
+    def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
+        return position == 1 and degrees[0] > 0
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0] @ operands[1][0]
+        rows, matrix, *bias = operands
+        if setting.rows_last:
+            result = torch.bmm(matrix.mT.expand(rows.shape[0], -1, -1), rows.mT).mT
+        else:
+            result = rows @ matrix[0]
+        if bias:
+            result[:1].add_(bias[0])
+        return result
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
         of_rows = gradient @ trace.kept[1][0].T if wanted[0] else None
-        if not wanted[1]:
-            return of_rows, None
-        rows, flat = trace.kept[0].flatten(0, 1), gradient.flatten(0, 1)
-        # With the thinner factor on the left, a first or last layer is several times as fast.
-        return of_rows, (rows.T @ flat if rows.shape[1] <= flat.shape[1] else (flat.T @ rows).T)[None]
+        of_matrix = None
+        if wanted[1]:
+            rows, flat = trace.kept[0].flatten(0, 1), gradient.flatten(0, 1)
+            # With the thinner factor on the left, a first or last layer is several times as fast.
+            of_matrix = (rows.T @ flat if rows.shape[1] <= flat.shape[1] else (flat.T @ rows).T)[None]
+        return of_rows, of_matrix, *(gradient[:1].sum(1, keepdim=True) if flag else None for flag in wanted[2:])
 
 
 class Divide(Step):
@@ -220,23 +233,23 @@ class Pointwise(Step):
     slopes: Slopes
     can_fuse: bool = False
 
-    def degree(self, degrees: list[float]) -> float:
+    def degree(self, degrees: Sequence[float]) -> float:
         return math.inf if degrees[0] else 0
 
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [RESULT if isinstance(self.slopes, Quadratic) else 0]
 
-    def mixes_orders(self, position: int, degrees: list[float]) -> bool:
+    def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
         return True
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return pointwise.apply(self.slopes, *self._narrowed(setting, operands[0]), operands[0], spare[0])
+        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], spare[0])
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [pointwise.pull_back(self.slopes, *self._narrowed(setting, gradient), *trace.kept.values(), gradient)]
+        return [pointwise.pull_back(self.slopes, *self._mode(setting, gradient), *trace.kept.values(), gradient)]
 
-    def _narrowed(self, setting: Setting, jet: Tensor) -> Setting:
-        return Setting(setting.streams, setting.fused and self.can_fuse) if len(jet) > 1 else Setting(VALUE_ONLY, False)
+    def _mode(self, setting: Setting, jet: Tensor) -> tuple[Streams, bool]:
+        return (setting.streams, setting.fused and self.can_fuse) if jet.shape[0] > 1 else (VALUE_ONLY, False)
 
 
 @dataclass
@@ -297,7 +310,7 @@ class Slice(Step):
     index: tuple[slice, ...]
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0][self.index].clone(memory_format=torch.contiguous_format)
+        return operands[0][self.index].clone()
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
         whole = gradient.new_zeros(trace.shapes[0])

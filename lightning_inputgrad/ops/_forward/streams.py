@@ -30,7 +30,7 @@ class Streams:
     Attributes:
         orders: The order of each stream.
         leibniz: For each stream of a product ``a * b``, its terms.
-        bell: ``bell[k, s]`` is what multiplies the k-th derivative of ``f`` in stream ``s`` of ``f(x)``, for ``k >= 2``.
+        bell: ``bell[k, s]`` multiplies the k-th derivative of ``f`` in stream ``s`` of ``f(x)``, for ``k >= 2``.
             Its terms take ``left`` from ``bell[k - 1]``, or from ``x`` if that is 1, and ``right`` from ``x``.
     """
 

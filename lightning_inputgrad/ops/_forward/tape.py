@@ -83,14 +83,21 @@ class _Tape(torch_private.DispatchMode):
             self.fail("the result is not a tensor computed from the input")
         if len(value.shape) != 2 or value.shape[0] != program.rows or value.axis != 0:
             self.fail("the result is not of shape (N, C)")
-        if any(leaf is x for leaf in leaves_behind(*(constant.original for constant in program.constants))):
+        bases = (torch_private.base_of(constant.original) for constant in program.constants)
+        if any(leaf is x for leaf in leaves_behind(*(base for base in bases if not base.is_leaf))):
             self.fail("a custom autograd function hides how a tensor depends on the input")
         program.finish(value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        operation, tensors = torch_private.describe(func), list(_tensors_among((*args, *kwargs.values())))
-        if not any(map(self._is_traced, tensors)) or (operation.is_view and type(args[0]) is not Placeholder):
+        operation = torch_private.describe(func)
+        if operation.is_view and operation.name != "lift_fresh" and type(args[0]) is not Placeholder:
+            return func(*args, **kwargs)
+        if operation.name == "detach":  # autograd calls this too, for each result that it saves
+            source = args[0]
+            return self._placeholder(source.value, source.form, self._memory_of(source), source.writes)
+        tensors = list(_tensors_among((*args, *kwargs.values())))
+        if not any(map(self._is_traced, tensors)):
             return self._run_for_real(func, operation, args, kwargs)
         try:
             return self._record(func, operation, args, kwargs, tensors)
@@ -105,9 +112,7 @@ class _Tape(torch_private.DispatchMode):
             for target in _tensors_among([args[position] if position < len(args) else kwargs.get(name)]):
                 if _storage_of(target) in self._used or _storage_of(target) not in self._fresh:
                     self.fail(f"{func}: it changes a tensor that `fn` did not make or has used already")
-        if operation.is_view and operation.name != "lift_fresh":
-            return func(*args, **kwargs)
-        if not self._has_drawn and torch.Tag.nondeterministic_seeded in func.tags:
+        if operation.is_random and not self._has_drawn:
             self._remember_generator()
         result = func(*args, **kwargs)
         self._fresh.update(map(_storage_of, _tensors_among([result])))
@@ -123,19 +128,16 @@ class _Tape(torch_private.DispatchMode):
         program, name = self.program, operation.name
         if torch_private.is_in_backward():
             raise Unsupported("it is part of a derivative that `fn` takes itself")
-        if name == "detach":  # autograd calls this too, for each result that it saves
-            source = args[0]
-            return self._placeholder(source.value, Layout.of(source), source.memory, source.writes)
         if not torch.is_grad_enabled():
             raise Unsupported("it runs under `no_grad` or in a custom autograd function")
         if name in _FACTORIES:
             stand_in = Layout.of(args[0]).empty(program.device)
             return self._run_for_real(func, operation, (stand_in, *args[1:]), kwargs)
-        if name not in PRIMITIVE and name not in COMPOSITE and not generic.is_pointwise(func, name):
+        if name not in PRIMITIVE and name not in COMPOSITE and not generic.is_pointwise(operation):
             raise Unsupported("it has no forward rule")
-        if any(position for position, _ in operation.written) and name != "rrelu_with_noise":
+        if operation.written and operation.written[-1][0] and name != "rrelu_with_noise":
             raise Unsupported("it writes to an argument other than the first")
-        if kwargs.get("device", program.device) not in (program.device, None):
+        if kwargs and kwargs.get("device", program.device) not in (program.device, None):
             raise Unsupported("it changes the device")
         in_place = operation.functional is not func
         if in_place and not self._is_traced(args[0]):
@@ -160,9 +162,7 @@ class _Tape(torch_private.DispatchMode):
     def _apply_rule(self, operation: Any, args: tuple, kwargs: dict, tensors: list[Tensor], dtype: torch.dtype) -> list:
         program, name, func = self.program, operation.name, operation.functional
         follows = _is_inexact(dtype) and any(tensor.requires_grad for tensor in tensors)
-        is_plain = (
-            not follows and func is not None and generic.is_pointwise(func, name) and name not in ("clone", "copy")
-        )
+        is_plain = not follows and generic.is_pointwise(operation) and name not in ("clone", "copy")
         if not is_plain and name in COMPOSITE:
             had_poles = program.has_poles
             # With autograd, which must follow what the rule does to a weight.
@@ -233,7 +233,7 @@ class _Tape(torch_private.DispatchMode):
     def _placeholder(self, value: Value, layout: Layout, memory: Memory | None = None, writes: int = 0) -> Placeholder:
         placeholder = Placeholder(*layout, self.program.device)
         placeholder.tape, placeholder.value, placeholder.writes = self, value, writes
-        placeholder.memory = memory or Memory(value, layout)
+        placeholder.form, placeholder.memory = layout, memory or Memory(value, layout)
         self.made.append(weakref.ref(placeholder))
         return placeholder
 

@@ -1,7 +1,7 @@
 """Rules for arithmetic, pointwise functions, matrix products and sums.
 
-Quotients, powers and logarithms work on ``x / x0``, where ``x0`` is the value of ``x`` as a constant. That is exact, and
-no power of ``x0`` can leave the range of the dtype while the result is still inside it.
+Quotients, powers and logarithms work on ``x / x0``, where ``x0`` is the value of ``x`` as a constant. That is exact,
+and no power of ``x0`` can leave the range of the dtype while the result is still inside it.
 """
 
 import math
@@ -126,9 +126,13 @@ def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     return program.add(steps.Linear() if ndim == 2 and axis == 0 else steps.MatrixProduct(), factors, shape, axis)
 
 
-def _addmm(program: Program, bias: Operand, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Value:
+def _addmm(program: Program, bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Value:
     if not isinstance(a, Value) and not isinstance(b, Value):
         raise Unsupported("neither factor depends on the input")
+    is_layer = isinstance(a, Value) and a.axis == 0 and isinstance(b, Tensor) and isinstance(bias, Tensor)
+    if is_layer and alpha == beta == 1 and b.ndim == 2 and bias.shape == b.shape[1:] and a.dtype == b.dtype:
+        operands = [a, program.constant(b, 2, None), program.constant(bias, 2, None)]
+        return program.add(steps.Linear(), operands, (a.shape[0], b.shape[1]), 0)
     product = _matmul(program, a, b)
     product = product if alpha == 1 else multiply(program, product, alpha)
     return add(program, product, bias, beta) if beta else product

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._upstream.torch_private import Operation
 from lightning_inputgrad.ops._forward import slopes
 from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
@@ -18,8 +19,8 @@ _TAME = {
 }
 
 
-def is_pointwise(func: Any, name: str) -> bool:
-    return torch.Tag.pointwise in func.tags or name in _TAME
+def is_pointwise(operation: Operation) -> bool:
+    return operation.is_pointwise or (operation.name in _TAME and operation.functional is not None)
 
 
 def apply(program: Program, func: Any, name: str, args: list, kwargs: dict, dtype: torch.dtype, follows: bool) -> Value:

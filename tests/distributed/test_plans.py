@@ -1,0 +1,202 @@
+"""No sample is lost or miscounted, whatever the loader, the limit or the epoch."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities import CombinedLoader
+from torch.utils.data import DataLoader
+
+from lightning_inputgrad import InputGradCallback
+from tests.support.models import Stream, loader, module, trainer
+from tests.support.ranks import attempt, ddp_trainer, on_ranks
+
+MODES = ["min_size", "max_size", "max_size_cycle", "sequential"]
+
+
+def samples_seen(lightning, data, stage="validate"):
+    seen = []
+
+    def step(self, batch):
+        seen.extend(
+            index
+            for part in (batch if isinstance(batch, list) else [batch])
+            if part is not None
+            for index in part.tolist()
+        )
+        return 0
+
+    getattr(lightning, stage)(module(pl, step=step), data)
+    return seen
+
+
+def random_combination(seed):
+    draw = random.Random(seed)
+    sizes = [(draw.randint(1, 11), draw.randint(1, 3)) for _ in range(draw.randint(2, 3))]
+    loaders = [DataLoader(range(100 * n, 100 * n + count), size) for n, (count, size) in enumerate(sizes)]
+    return CombinedLoader(loaders, MODES[seed % 4])
+
+
+def _combinations(rank, seeds):
+    # The same object serves a second call, which must not split the shards again.
+    return [[samples_seen(ddp_trainer(), data) for _ in range(2)] for data in map(random_combination, seeds)]
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_combined_loader_yields_the_samples_of_one_process(world_size):
+    seeds = range(12 * world_size, 12 * world_size + 12)
+    for seed, *by_rank in zip(seeds, *on_ranks(_combinations, world_size, seeds), strict=True):
+        expected = Counter(samples_seen(trainer(pl), random_combination(seed)))
+        assert [Counter(itertools.chain(*call)) for call in zip(*by_rank, strict=True)] == [expected] * 2, seed
+
+
+def _cycled_beside_a_stream(rank):
+    stream = DataLoader(Stream(range(10 + 3 * rank, 13 + 3 * rank)))
+    return samples_seen(ddp_trainer(), CombinedLoader([stream, DataLoader(range(1))], "max_size_cycle"))
+
+
+def test_short_cycled_loader_does_not_end_a_stream():
+    assert on_ranks(_cycled_beside_a_stream, 2) == [[10, 0, 11, 0, 12, 0], [13, 0, 14, 0, 15, 0]]
+
+
+def _own_empty_cycle(rank):
+    data = CombinedLoader([DataLoader(range(3)), DataLoader(range(rank))], "max_size_cycle")
+    samples_seen(ddp_trainer(use_distributed_sampler=False), data)
+
+
+def test_cycled_loader_that_the_user_left_empty_is_refused():
+    assert all("is empty on rank 0" in error.message for error in attempt(_own_empty_cycle, 2))
+
+
+class Packing:
+    """Has no length, and another number of batches each time."""
+
+    def __iter__(self):
+        order = random.sample(range(20), 20)
+        while order:
+            size = random.randint(1, 6)
+            yield order[:size]
+            order = order[size:]
+
+
+def validations(lightning, data, **hooks):
+    runs = []
+
+    def start(self):
+        runs.append([])
+
+    def end(self):
+        assert self.trainer.num_val_batches == [len(runs[-1])]
+
+    step = lambda self, batch: runs[-1].append(batch.tolist())  # noqa: E731
+    model = module(pl, step=step, on_validation_start=start, on_validation_epoch_end=end, **hooks)
+    lightning.fit(model, loader(4, 1), data)
+    return [list(itertools.chain(*batches)) for batches in runs]
+
+
+def _packed(rank):
+    random.seed(rank)
+    return validations(
+        ddp_trainer(max_epochs=8, num_sanity_val_steps=0), DataLoader(range(20), batch_sampler=Packing())
+    )
+
+
+def test_batch_sampler_whose_length_varies():
+    for first, second in zip(*on_ranks(_packed, 2), strict=True):
+        assert sorted(first + second) == list(range(20))
+
+
+def _shuffled_subsets(rank, seed):
+    torch.manual_seed(seed + rank)
+    lightning = ddp_trainer(max_epochs=2, val_check_interval=1, limit_val_batches=2, num_sanity_val_steps=0)
+    return validations(lightning, DataLoader(range(1000), batch_size=2, shuffle=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*shuffling enabled")
+def test_shuffled_subset_is_new_each_time_and_follows_the_seed():
+    def subsets(seed):
+        return [frozenset(first + second) for first, second in zip(*on_ranks(_shuffled_subsets, 2, seed), strict=True)]
+
+    first = subsets(0)
+    assert [len(subset) for subset in set(first)] == [8] * 4
+    assert subsets(0) == first != subsets(5)
+
+
+def _chosen_in_a_hook(rank):
+    def choose(self):
+        chosen[:] = range(10 * self.current_epoch, 10 * self.current_epoch + 3)
+
+    chosen = [0] * 3
+    lightning = ddp_trainer(max_epochs=2, num_sanity_val_steps=0)
+    return validations(lightning, DataLoader(range(20), sampler=chosen), on_validation_epoch_start=choose)
+
+
+def test_hook_can_still_change_the_sampler():
+    assert on_ranks(_chosen_in_a_hook, 2) == [[[0, 2], [10, 12]], [[1], [11]]]
+
+
+class Endless:
+    def __iter__(self):
+        return itertools.cycle(range(9))
+
+
+def _endless(rank, options):
+    return samples_seen(ddp_trainer(**options), DataLoader(range(9), batch_size=2, sampler=Endless()))
+
+
+def test_endless_sampler_is_served_under_a_limit_and_refused_without():
+    assert on_ranks(_endless, 2, {"limit_val_batches": 2}) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert all("seems to be endless" in error.message for error in attempt(_endless, 2, {}))
+
+
+def _empty_rank_with_checkpoints(rank):
+    saver = pl.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1)
+    lightning = ddp_trainer(saver, enable_checkpointing=True, val_check_interval=1, num_sanity_val_steps=0)
+    return validations(lightning, DataLoader(range(1))), saver.best_model_path.rpartition("/")[2]
+
+
+def test_empty_rank_counts_no_batch_and_saves_with_the_others():
+    assert on_ranks(_empty_rank_with_checkpoints, 2) == [([[0], [0]], "step=2.ckpt"), ([[], []], "step=2.ckpt")]
+
+
+def _with_options(rank, stage, options):
+    return samples_seen(ddp_trainer(), DataLoader(range(7), batch_size=3, **options), stage)
+
+
+@pytest.mark.parametrize(
+    ("stage", "options", "expected"),
+    [
+        ("predict", {"drop_last": True}, [[0, 2, 4, 6], [1, 3, 5]]),
+        ("test", {"drop_last": True}, [[0, 2, 4], [1, 3, 5]]),
+        (
+            "test",
+            {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"},
+            [[0, 2, 4, 6], [1, 3, 5]],
+        ),
+    ],
+)
+def test_loader_options(stage, options, expected):
+    assert on_ranks(_with_options, 2, stage, options) == expected
+
+
+def _replicated(rank, options):
+    from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
+
+    kind = type("Replicated", (InputGradDDPStrategy,), {"distributed_sampler_kwargs": {"num_replicas": 1, "rank": 0}})
+    return samples_seen(ddp_trainer(InputGradCallback(), strategy=kind(**options)), DataLoader(range(3)))
+
+
+def test_strategys_own_layout_is_refused_or_followed_with_padding():
+    assert all("`distributed_sampler_kwargs`" in error.message for error in attempt(_replicated, 2, {}))
+    assert on_ranks(_replicated, 2, {"exact_sharding": False}) == [[0, 1, 2]] * 2
+
+
+def _unequal_loaders(rank):
+    samples_seen(ddp_trainer(), [DataLoader(Stream(range(2)))] * (2 + rank))
+
+
+def test_unequal_numbers_of_loaders():
+    assert all("numbers of evaluation loaders: [2, 3]" in error.message for error in attempt(_unequal_loaders, 2))
