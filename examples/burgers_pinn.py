@@ -3,7 +3,7 @@
     u_t + u u_x = nu u_xx,   u(x, 0) = -sin(pi x),   u(-1, t) = u(1, t) = 0
 
 The residual needs derivatives with respect to (x, t) in validation, test and prediction too. The one line that allows
-it is `strategy="ddp_inputgrad"`.
+it is `strategy=InputGradDDPStrategy(...)`.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_inputgrad import ops
 from lightning_inputgrad.metrics import RelativeL2Error, ResidualNorm
+from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
 
 NU = 0.01 / math.pi
 X, T = np.linspace(-1, 1, 256), np.arange(100) / 100
@@ -73,9 +74,8 @@ class BurgersPINN(pl.LightningModule):
 
     def solve(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The solution and its residual: with a graph in training, without one once the weights are frozen."""
-        u = ops.derivatives(self, points, dims=[0])
-        u_x, u_t = u.jacobian.unbind(-1)
-        return u.value, u_t + u.value * u_x - NU * u.laplacian
+        u, u_t, u_x, u_xx = ops.partials(self, points, ["", "t", "x", "xx"], names="xt")
+        return u, u_t + u * u_x - NU * u_xx
 
     def training_step(self, points: Tensor, batch_idx: int) -> Tensor:
         # Scaled up because L-BFGS has absolute thresholds, and stalls on a tiny loss.
@@ -96,7 +96,7 @@ class BurgersPINN(pl.LightningModule):
         self.log_dict({"relative_l2_error": self.error, "residual": self.residual_norm})
 
     def predict_step(self, points: Tensor, batch_idx: int) -> Tensor:
-        return torch.cat([points, *self.solve(points)], 1)
+        return torch.cat(self.solve(points), 1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.optimizer_name == "Adam":
@@ -112,7 +112,8 @@ def train(model: BurgersPINN, phases: list[Phase], devices: int, seed: int, out:
     for phase in phases:
         model.optimizer_name = phase.optimizer
         trainer = pl.Trainer(
-            strategy="ddp_inputgrad",
+            # This loss reaches every parameter, so DDP need not look for unused ones.
+            strategy=InputGradDDPStrategy(ordered=True, find_unused_parameters=False),
             accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
             devices=devices,
             max_epochs=phase.epochs,
@@ -164,13 +165,10 @@ def main() -> None:
     grid = torch.cartesian_prod(torch.from_numpy(X), torch.from_numpy(T)).float()
     truth = TensorDataset(grid, torch.from_numpy(exact).reshape(-1, 1))
     (scores,) = trainer.test(model, DataLoader(truth, batch_size=4096), ckpt_path="best", verbose=False)
-    own = torch.cat(trainer.predict(model, DataLoader(grid, batch_size=4096), ckpt_path="best"))
-    parts = [None] * trainer.world_size
-    torch.distributed.all_gather_object(parts, own)
+    predictions = trainer.predict(model, DataLoader(grid, batch_size=4096), ckpt_path="best")
 
     if trainer.is_global_zero:
-        rows = torch.cat(parts).numpy()
-        u, residual = rows[np.lexsort((rows[:, 1], rows[:, 0])), 2:].T.reshape(2, len(X), len(T))
+        u, residual = torch.cat(predictions).numpy().T.reshape(2, len(X), len(T))
         np.savez(args.out / "solution.npz", x=X, t=T, u=u)
         plot(u, residual, exact, args.out / "solution.png")
         print(f"Residual (RMS on the grid): {scores['residual']:.2e}")

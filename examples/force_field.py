@@ -146,12 +146,11 @@ def main() -> None:
         trainer.fit(model, data)
         trainer.save_checkpoint(out / "final.ckpt", weights_only=True)
     (errors,) = trainer.test(model, data, verbose=False)
-    own, parts = trainer.predict(model, data), [None] * trainer.world_size
-    torch.distributed.all_gather_object(parts, own)
+    forces = torch.cat(trainer.predict(model, data))
 
     if trainer.is_global_zero:
         out.mkdir(parents=True, exist_ok=True)
-        plot(model.potential, torch.cat([batch for part in parts for batch in part]), out / "forces.png")
+        plot(model.potential, forces, out / "forces.png")
         print(f"Energy error: {errors['energy_mae']:.6f}\nForce error: {errors['force_mae']:.6f}")
         print(f"Gap to finite differences: {finite_difference_gap(model.potential, data.splits[2][0]):.1e}")
         print(f"Wrote forces.png to {out}")

@@ -11,6 +11,8 @@ trainer:
     class_path: lightning_inputgrad.pytorch_lightning.InputGradDDPStrategy
     init_args:
       inputs: positions
+      ordered: true
+      find_unused_parameters: false
       sync_timeout: "0:05:00"
 data:
   training_clusters: 256

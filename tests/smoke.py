@@ -1,16 +1,19 @@
-"""Fit, test and predict on uneven shards with buffers, on the best backend at hand, against one process."""
+"""The strategy on the best backend at hand, against one process: uneven data, attention, autocast and a failure."""
 
 import argparse
+import os
+import tempfile
 
 import pytorch_lightning as pl
 import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
+from lightning_inputgrad import gather
 from lightning_inputgrad.metrics import ResidualNorm
 from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
-from tests.support.models import Wave, loader, module, points, score, trainer
-from tests.support.ranks import on_ranks
+from tests.support.models import Stream, Wave, loader, module, points, score, trainer
+from tests.support.ranks import attempt, on_ranks
 
 UNSEEN = points(7, seed=1).double()
 
@@ -41,15 +44,58 @@ def make_model():
     return model
 
 
+def make_trainer(backend, devices, strategy=None, **options):
+    placed = {"process_group_backend": backend, "parallel_devices": list(map(torch.device, devices))}
+    ours = InputGradDDPStrategy(**placed, **strategy or {})
+    return trainer(pl, strategy=ours, accelerator=devices[0].split(":")[0], **options)
+
+
 def _rank(rank, backend, devices):
-    strategy = InputGradDDPStrategy(process_group_backend=backend, parallel_devices=list(map(torch.device, devices)))
-    lightning = trainer(pl, strategy=strategy, accelerator=devices[0].split(":")[0], max_epochs=3, precision="64-true")
+    lightning = make_trainer(backend, devices, max_epochs=3, precision="64-true")
     model, unseen = make_model(), DataLoader(UNSEEN, batch_size=2)
     lightning.fit(model, loader(12, 12), unseen)
     state = {name: tensor.to("cpu", copy=True) for name, tensor in model.net.state_dict().items()}
     validated = {name: value.item() for name, value in lightning.callback_metrics.items()}
     (tested,) = lightning.test(model, unseen, verbose=False)
     return state, validated, tested, torch.cat(lightning.predict(model, unseen)), torch.distributed.get_backend()
+
+
+def biased_attention(self, x, batch_idx):
+    """Only the mask depends on the input, as with a distance bias."""
+    tokens = torch.linspace(-1, 1, 16 * len(x), device=x.device).view(1, 1, len(x), 16)
+    x.requires_grad_()
+    mixed = torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, -(x[:, None] - x).square().sum(2))
+    return torch.autograd.grad(mixed.float().square().sum(), x)[0]
+
+
+def _options(rank, backend, devices):
+    lightning = make_trainer(backend, devices, {"ordered": True, "stop_at_shortest": True}, precision="bf16-mixed")
+    kept, gathered = [], []
+    model = module(
+        pl,
+        step=lambda self, x: kept.append(x),
+        on_validation_epoch_end=lambda self: gathered.append(gather(kept)) or kept.clear(),
+        predict_step=biased_attention,
+    )
+    lightning.fit(model, DataLoader(Stream(points(2 + rank))), loader(7))
+    return lightning.global_step, torch.cat(gathered[-1]), torch.cat(lightning.predict(model, loader(24, 8)))
+
+
+def _failing(rank, backend, devices, hook):
+    def fail(*_):
+        if rank == 0:
+            raise ValueError("bad sample")
+
+    make_trainer(backend, devices, enable_checkpointing=True).fit(module(pl, **{hook: fail}), loader(8), loader(8))
+
+
+def check_options_and_failures(backend, devices):
+    slopes = torch.cat([biased_attention(None, x, 0) for x in loader(24, 8)])
+    for steps, gathered, predicted in on_ranks(_options, len(devices), backend, devices):
+        assert_close((steps, gathered), (2, points(7)))
+        assert_close(predicted, slopes, rtol=0.1, atol=0.05 * slopes.abs().max())
+    for hook in ("validation_step", "on_save_checkpoint"):
+        assert all("bad sample" in error.message for error in attempt(_failing, len(devices), backend, devices, hook))
 
 
 def check(backend, devices):
@@ -65,6 +111,7 @@ def check(backend, devices):
     expected = {"mean": scores.mean().item(), "largest": scores.max().item()}
     assert_close([*validated, *tested], [expected] * 2 * len(devices), rtol=1e-6, atol=0)
     assert_close(list(predicted), [scores[rank :: len(devices)] for rank in range(len(devices))])
+    check_options_and_failures(backend, devices)
     print(f"Passed {backend} on {', '.join(devices)}", flush=True)
 
 
@@ -83,5 +130,7 @@ if __name__ == "__main__":
     gpus = torch.cuda.device_count()
     if parser.parse_args().require_gpus and gpus < 2:
         raise SystemExit(f"--require-gpus needs two GPUs, and this machine has {gpus}.")
-    for run in plan(gpus):
-        check(*run)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)  # for the checkpoints
+        for run in plan(gpus):
+            check(*run)

@@ -105,6 +105,10 @@ def around_recorded_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
         torch.autograd._engine_run_backward = stock
 
 
+def is_any_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

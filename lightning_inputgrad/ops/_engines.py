@@ -20,6 +20,7 @@ from lightning_inputgrad.ops._forward.engine import ForwardPass
 from lightning_inputgrad.ops._forward.program import Unsupported
 from lightning_inputgrad.ops._forward.tape import record
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
+from lightning_inputgrad.ops._setbacks import setback_of
 
 _log = logging.getLogger("lightning_inputgrad.ops")
 T = TypeVar("T")
@@ -67,12 +68,17 @@ def run(
     allow_graph = is_recording() if create_graph is None else create_graph
     obstacle = cost.obstacle or _obstacle(fn, x, cost)
     with torch.inference_mode(False), torch.enable_grad(), replaced(_nesting, "is_inside", True):
-        try:
-            if obstacle:
-                raise Unsupported(obstacle)
-            return operator(_forward_pass(fn, x, cost, allow_graph, fused))
-        except Unsupported as reason:
-            _log.debug("Using autograd. %s.", str(reason))
+        if obstacle is None:
+            setback = setback_of(fn, (cost, allow_graph))
+            if (obstacle := setback.obstacle()) is None:
+                try:
+                    result = operator(_forward_pass(fn, x, cost, allow_graph, fused))
+                except Unsupported as reason:
+                    setback.note(obstacle := str(reason))
+                else:
+                    setback.note(None)
+                    return result
+        _log.debug("Using autograd. %s.", obstacle)
         with _DIFFERENTIABLE_CODE:
             return operator(ReversePass(fn, x, allow_graph))
 

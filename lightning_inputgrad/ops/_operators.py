@@ -1,6 +1,7 @@
 """The operators on functions of rows."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -136,10 +137,11 @@ def partials(
         (1.0, 1.0, 6.0)
     """
     indices = parse_wanted(wanted, names, x)
-    return run(fn, x, lambda engine: engine.partials(indices), _cost_of(indices), create_graph, fused)
+    return run(fn, x, lambda engine: engine.partials(indices), _cost_of(tuple(indices)), create_graph, fused)
 
 
-def _cost_of(indices: list[Index]) -> Cost:
+@lru_cache(256)
+def _cost_of(indices: tuple[Index, ...]) -> Cost:
     # Each level of nesting doubles the graph that autograd walks.
     passes = sum(2 ** len(prefix) for prefix in {index[:length] for index in indices for length in range(len(index))})
     if not 0 < max(map(len, indices)) <= _HIGHEST_FORWARD_ORDER:

@@ -310,3 +310,11 @@ def test_cudnn_batch_norm_node_is_corrected():
     finally:
         library._destroy()
     assert_close(got, gradient(written_out, lambda y, x: torch.autograd.grad(y.sum(), x, create_graph=True)[0]))
+
+
+def test_function_that_keeps_falling_back_is_seldom_recorded():
+    net, calls = mlp().double(), []
+    for _ in range(20):
+        got = ops.laplacian(lambda x: calls.append(1) or net(x).cumsum(1), rows())
+    assert_close(got, stock_laplacian(net, rows()))
+    assert len(calls) == 20 + 3

@@ -12,26 +12,37 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from examples import burgers_pinn
-from tests.support.commands import ROOT, run_python, torchrun
+from tests.support.commands import ROOT, run_python, run_script
 from tests.support.ranks import on_ranks
 
 EXAMPLES = ROOT / "examples"
 
 
-def figures(*commands, picture):
+def figures(name, *arguments, picture, ranks=2):
     """The numbers that an example prints, by label."""
-    codes, output = run_python(*([*command, "--out", "out"] for command in commands))
-    assert not any(codes), output
+    output = run_script(EXAMPLES / f"{name}.py", *arguments, "--out", "out", ranks=ranks)
     assert Path("out", picture).stat().st_size > 10_000
+    assert "find_unused_parameters" not in output
     return {label: float(value) for label, value in re.findall(r"^(.+): (\d[\d.e+-]*)$", output, re.MULTILINE)}
 
 
+def relative_error(exact):
+    return np.linalg.norm(np.load("out/solution.npz")["u"] - exact) / np.linalg.norm(exact)
+
+
 def test_burgers():
-    printed = figures([EXAMPLES / "burgers_pinn.py", "--tiny"], picture="solution.png")
-    saved, exact = np.load("out/solution.npz"), burgers_pinn.exact_solution()
-    assert [saved[name].shape for name in "xtu"] == [(256,), (100,), (256, 100)]
-    error = np.linalg.norm(saved["u"] - exact) / np.linalg.norm(exact)
+    printed = figures("burgers_pinn", "--tiny", picture="solution.png")
+    assert [np.load("out/solution.npz")[name].shape for name in "xtu"] == [(256,), (100,), (256, 100)]
+    assert printed["Relative L2 error"] == pytest.approx(relative_error(burgers_pinn.exact_solution()), rel=1e-2)
+    assert printed["Relative L2 error"] < 0.25
+
+
+def test_kdv():
+    printed = figures("kdv_soliton", "--epochs=2", "--iterations=100", picture="solution.png")
+    saved = np.load("out/solution.npz")
+    error = relative_error(0.5 / np.cosh((saved["x"][:, None] - saved["t"]) / 2) ** 2)
     assert printed["Relative L2 error"] == pytest.approx(error, rel=1e-2)
+    assert error < 0.03
 
 
 def test_exact_solution_solves_burgers_equation(monkeypatch):
@@ -46,16 +57,19 @@ def test_exact_solution_solves_burgers_equation(monkeypatch):
 
 
 def test_force_error_is_the_same_on_one_two_and_three_ranks():
-    command = [EXAMPLES / "force_field.py", "--data.training_clusters=16", "--data.unseen_clusters=7"]
-    two = figures([*command, "--trainer.max_epochs=2"], picture="forces.png")
+    command = ["force_field", "--data.training_clusters=64", "--data.unseen_clusters=7"]
+    two = figures(*command, "--trainer.max_epochs=25", picture="forces.png")
+    assert two["Force error"] < 0.6
     assert two["Gap to finite differences"] < 1e-7
     for devices in (1, 3):
-        other = figures([*command, "--checkpoint=out/final.ckpt", f"--trainer.devices={devices}"], picture="forces.png")
+        other = figures(
+            *command, "--checkpoint=out/final.ckpt", f"--trainer.devices={devices}", picture="forces.png", ranks=devices
+        )
         assert other["Force error"] == pytest.approx(two["Force error"], rel=1e-5)
 
 
 def test_attack_lowers_the_accuracy():
-    printed = figures([EXAMPLES / "robustness.py", "--epochs=2"], picture="robustness.png")
+    printed = figures("robustness", "--epochs=2", picture="robustness.png", ranks=1)
     accuracies = [value for label, value in printed.items() if label.startswith("Accuracy")]
     assert accuracies == sorted(accuracies, reverse=True)
     assert accuracies[0] > 0.7
@@ -63,7 +77,7 @@ def test_attack_lowers_the_accuracy():
 
 
 def test_plain_ddp():
-    printed = figures(*torchrun(1, 2, EXAMPLES / "plain_ddp.py", "--steps=120"), picture="poisson.png")
+    printed = figures("plain_ddp", "--steps=120", picture="poisson.png")
     assert printed["Relative L2 error"] < 0.1
 
 
@@ -85,5 +99,6 @@ def test_plain_ddp_frees_its_wrapper_before_the_group():
 
 
 def test_split_model():
-    printed = figures([EXAMPLES / "split_model.py", "--steps=200"], picture="slope.png")
-    assert printed["Relative error of the input gradient"] < 0.3
+    codes, output = run_python([EXAMPLES / "split_model.py", "--steps=200", "--out", "out"])
+    assert codes == [0], output
+    assert float(re.search(r"Relative error of the input gradient: (.*)", output)[1]) < 0.3

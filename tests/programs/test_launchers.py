@@ -1,6 +1,7 @@
 """The strategy under each way of starting ranks. ``run_python`` fails if a process is left behind."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def test_resumed_run_equals_one_process(launcher):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "scenario"), [*((name, "error") for name in LAUNCHERS), ("subprocess", "error beside a stuck rank")]
+    ("launcher", "scenario"), [("torchrun", "error"), ("fork", "error"), ("subprocess", "error beside a stuck rank")]
 )
 def test_failing_rank_zero_ends_every_rank_with_its_error(launcher, scenario):
     codes, output = launch(launcher, scenario)
@@ -47,7 +48,15 @@ def test_failing_rank_zero_ends_every_rank_with_its_error(launcher, scenario):
     assert "[rank: 1] Rank 0 failed with ValueError: bad sample" in output
 
 
-@pytest.mark.parametrize(("launcher", "rank"), [*((name, 1) for name in LAUNCHERS), ("subprocess", 0)])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_error_in_training_ends_the_job_within_20_seconds(launcher):
+    codes, output = launch(launcher, "error in training")
+    assert all(codes), output
+    assert 'raise ValueError("bad sample")' in output
+    assert time.time() - Path("raised").stat().st_mtime < 20
+
+
+@pytest.mark.parametrize(("launcher", "rank"), [("fork", 1), ("torchrun", 1), ("subprocess", 0)])
 def test_killed_rank_ends_the_others(launcher, rank):
     codes, output = launch(launcher, f"kill rank {rank}")
     assert all(codes), output

@@ -1,6 +1,7 @@
 """Running scripts as users do, under a deadline, and checking that they leave no process behind."""
 
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, on_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,6 +54,21 @@ def run_python(*commands, deadline=240):
         output = log.read()
         assert not left, f"Still running: {left}\n{output}"
         return [root.returncode for root in roots], output
+
+
+def run_script(path, *arguments, ranks=1):
+    """Run a script on ranks that have imported torch already, which saves most of the time. Returns rank 0's output."""
+    on_ranks(_as_main, ranks, str(path), arguments, deadline=240)
+    return Path("rank0.log").read_text()
+
+
+def _as_main(rank, path, arguments):
+    sys.argv = [path, *arguments]
+    with open(f"rank{rank}.log", "w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    runpy.run_path(path, run_name="__main__")
+    sys.stdout.flush()
 
 
 def _is_alive(process):

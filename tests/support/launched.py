@@ -1,5 +1,6 @@
 """The script that the launcher tests start: ``python -m tests.support.launched LAUNCHER SCENARIO``."""
 
+import atexit
 import json
 import os
 import signal
@@ -21,6 +22,13 @@ class Model(pl.LightningModule):
         self.net, self.scenario = Wave(), scenario
 
     def training_step(self, x, batch_idx):
+        if self.scenario == "error in training":
+            # As on NCCL, the exit waits for the other rank, and nothing frees that one from its collective.
+            atexit.register(time.sleep, 600)
+            if self.global_rank == 1:
+                Path("raised").touch()
+                raise ValueError("bad sample")
+            time.sleep(600)
         return (score(self.net, x) - 1).square().mean()
 
     def validation_step(self, x, batch_idx):

@@ -75,9 +75,9 @@ def attempt(function, world_size, *args, wait_for=None, deadline=90):
             process.join()
 
 
-def on_ranks(function, world_size, *args):
+def on_ranks(function, world_size, *args, **options):
     """Like ``attempt``, and no rank may raise."""
-    outcomes = attempt(function, world_size, *args)
+    outcomes = attempt(function, world_size, *args, **options)
     traces = [outcome.trace for outcome in outcomes if isinstance(outcome, Raised)]
     assert not traces, "\n".join(traces)
     return outcomes

@@ -62,7 +62,7 @@ class ForwardPass:
         return self._checked(parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0]
 
     def partials(self, wanted: Sequence[Index]) -> tuple[Tensor, ...]:
-        indices = streams.closure(wanted)
+        indices = streams.closure(tuple(wanted))
         directions = self._unit_vectors([index[0] for index in indices if len(index) == 1])
         readings = [Reading(indices.index(index)) for index in wanted]
         return self._checked(*self._run(streams.mixed(indices), directions, readings, 0))

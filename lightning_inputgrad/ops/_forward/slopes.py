@@ -69,14 +69,14 @@ def _periodic(function: Callable, derivative: Callable, sign: int, v: Tensor, or
 
 def _times_argument(v: Tensor, gate: list[Tensor]) -> list[Tensor]:
     """The slopes of ``v * gate(v)``."""
-    lower = (gate[k - 1] if k == 1 else k * gate[k - 1] for k in range(1, len(gate)))
-    return [v * gate[0], *(torch.addcmul(own, v, slope) for own, slope in zip(lower, gate[1:], strict=True))]
+    higher = ((v * gate[k]).add_(gate[k - 1], alpha=k) for k in range(2, len(gate)))
+    return [v * gate[0], torch.addcmul(gate[0], v, gate[1]), *higher]
 
 
 def _gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor]:
     """The slopes of ``height * exp(-v**2 / width)``, by Hermite's recurrence."""
     zero = _scalar(v, 0)
-    slopes = [torch.addcmul(_scalar(v, math.log(height)), v, v, value=-1 / width).exp()]
+    slopes = [torch.addcmul(_scalar(v, math.log(height)), v, v, value=-1 / width).exp_()]
     for k in range(order):
         lower = slopes[k - 1] * (-2 * k / width) if k else zero
         slopes.append(torch.addcmul(lower, v, slopes[k], value=-2 / width))
@@ -93,8 +93,13 @@ def _silu(v: Tensor, order: int) -> list[Tensor]:
 
 def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
     if approximate == "none":
-        gate = torch.add(_scalar(v, 0.5), (v * math.sqrt(0.5)).erf(), alpha=0.5)
-        return _times_argument(v, [gate, *_gaussian(v, order - 1, 2, 1 / math.sqrt(2 * math.pi))])
+        gate = torch.add(_scalar(v, 0.5), (v * math.sqrt(0.5)).erf_(), alpha=0.5)
+        # With the density p, f' = gate + v p and f'' = 2 p - v^2 p. From there on, f^(k) = p^(k-2) - p^(k).
+        density = _gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
+        slopes = [v * gate, torch.addcmul(gate, v, density[0])]
+        if order == 2:
+            return [*slopes, torch.addcmul(_scalar(v, 2), v, v, value=-1).mul_(density[0])]
+        return [*slopes, *(density[k - 2] - density[k] for k in range(2, order + 1))]
     # The gate is sigmoid(a v + b v^3), so the chain rule gives its slopes.
     a = 2 * math.sqrt(2 / math.pi)
     b, square = 0.044715 * a, v * v
@@ -102,7 +107,7 @@ def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
     inner = [*inner, _scalar(v, 6 * b), *[_scalar(v, 0)] * order][: order + 1]
     outer = SIGMOID(inner[0], order)
     gate = [outer[0], *(torch.empty_like(v) for _ in range(order))]
-    line = streams.mixed(streams.closure([(0,) * order]))
+    line = streams.mixed(streams.closure(((0,) * order,)))
     jets.chain(line, outer, [part.expand_as(v) for part in inner], gate)
     return _times_argument(v, gate)
 

@@ -58,7 +58,8 @@ def directional(directions: int, summed: int) -> Streams:
     return Streams((*orders, 2), (*leibniz, terms), {(2, last): tuple(Term(1, own, own) for own in squares)})
 
 
-def closure(wanted: Iterable[Index]) -> tuple[Index, ...]:
+@lru_cache(256)
+def closure(wanted: tuple[Index, ...]) -> tuple[Index, ...]:
     """The derivatives that the ``wanted`` ones are computed from, themselves included."""
     return tuple(sorted({part for index in wanted for _, part, _ in _splits(index)}, key=lambda own: (len(own), own)))
 

@@ -1,13 +1,14 @@
 """Derivatives by nested autograd: for few rows, and for functions that the forward rules do not cover."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, tied, without_autocast
+from lightning_inputgrad._utils.graph import nodes_behind, tied, without_autocast
 from lightning_inputgrad.ops._checks import check_output, check_square
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
@@ -31,8 +32,11 @@ class ReversePass:
         check_output(self._value, x)
         # Each complex column becomes two real ones.
         self._y = torch.view_as_real(self._value.resolve_conj()).flatten(1) if self._value.is_complex() else self._value
+        nodes = list(nodes_behind(self._y))
+        self._custom_nodes = [node for node in nodes if isinstance(node, BackwardCFunction)]
         if allow_graph and not self._keep_graph:
-            self._keep_graph = any(leaf is not self._x for leaf in leaves_behind(self._y))
+            leaves = [self._y] if self._y.is_leaf else [node.variable for node in nodes if hasattr(node, "variable")]
+            self._keep_graph = any(leaf.requires_grad and leaf is not self._x for leaf in leaves)
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         with without_autocast(self._x.device):
@@ -79,7 +83,8 @@ class ReversePass:
         return self._value if self._keep_graph else self._value.detach()
 
     def _guarded(self, is_differentiated_again: bool) -> AbstractContextManager:
-        return refusing_opaque(nodes_behind(self._y) if is_differentiated_again else (), self._y, self._x)
+        is_needed = is_differentiated_again and self._custom_nodes
+        return refusing_opaque(self._custom_nodes, self._y, self._x) if is_needed else nullcontext()
 
     def _slopes(self, again: bool) -> Iterator[Tensor]:
         """The gradient of each output column. ``again`` if it will be differentiated."""
