@@ -100,7 +100,7 @@ class Loaders(Participant):
 
     def around_start_hooks(self, proceed: Proceed) -> None:
         proceed()
-        own = self.plan.digests() if self.plan else {}
+        own = self.plan.listing.digests() if self.plan else {}
         for theirs in self._rendezvous.meet("the splitting of the loaders", own):
             for name, _ in sorted(own.items() ^ theirs.items()):
                 raise RankSyncError(

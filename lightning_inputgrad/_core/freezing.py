@@ -85,6 +85,8 @@ class Freeze:
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
         for thawed in self.thawed.values():
+            if not thawed.parameter.is_leaf:  # an in-place write has given the frozen parameter a history
+                thawed.parameter.detach_()
             thawed.parameter.requires_grad = thawed.requires_grad
             thawed.parameter.grad = thawed.grad
         self.thawed = {}

@@ -36,29 +36,19 @@ class Rules:
     most_batches: float
 
 
-class Plan:
-    """Sets each source's own batches. ``sources`` has ``None`` for a loader that cannot be indexed."""
+class Listing:
+    """Draws the items of all sources at once, and no more than ``most`` of each."""
 
-    def __init__(
-        self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any], advance: bool
-    ) -> None:
-        self._rules, self._mode, self._states, self._advance = rules, mode, states, advance
-        self._sources = [source for source in sources if source is not None]
-        parts = [[source] for source in sources] if mode == "sequential" else [list(sources)]
-        self._most = {source: self._most_items(source, part) for part in parts for source in part if source}
-        for source in self._sources:
+    def __init__(self, most: dict[Source, int | None], states: list[Any], advance: bool) -> None:
+        self._most, self._states, self._advance = most, states, advance
+        for source in most:
             source.items, source.draw_all = None, self.draw
-        if any(source.known_size is None for source in self._sources):
-            self.draw()
-        # What `trainer.num_val_batches` and its kin report.
-        self.counts: dict[Source, int] = {}
-        self.numbering = [self._plan(part) for part in parts]
 
     def draw(self) -> None:
         """List all sources from rank 0's generators: shards of different permutations would overlap."""
-        if any(source.items is None for source in self._sources):
+        if any(source.items is None for source in self._most):
             with drawing_from(self._states, self._advance):
-                for source in self._sources:
+                for source in self._most:
                     # One process's loader draws its workers' seed first, and should get the same order.
                     torch.empty((), dtype=torch.int64, device="cpu").random_()
                     most, size = self._most[source], source.known_size
@@ -69,9 +59,26 @@ class Plan:
         self.draw()
         return {
             f"{source.name} of evaluation loader {index}": hashlib.sha256(_as_bytes(source)).digest()
-            for index, source in enumerate(self._sources)
+            for index, source in enumerate(self._most)
             if not source.is_split
         }
+
+
+class Plan:
+    """Sets each source's own batches. ``sources`` has ``None`` for a loader that cannot be indexed."""
+
+    def __init__(
+        self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any], advance: bool
+    ) -> None:
+        self._rules, self._mode = rules, mode
+        parts = [[source] for source in sources] if mode == "sequential" else [list(sources)]
+        most = {source: self._most_items(source, part) for part in parts for source in part if source}
+        self.listing = Listing(most, states, advance)
+        if any(source.known_size is None for source in most):
+            self.listing.draw()
+        # What `trainer.num_val_batches` and its kin report.
+        self.counts: dict[Source, int] = {}
+        self.numbering = [self._plan(part) for part in parts]
 
     def _most_items(self, source: Source, part: Sequence[Source | None]) -> int | None:
         """How many items can be needed at most. That is what makes an endless sampler usable."""

@@ -56,6 +56,7 @@ class Rendezvous:
         self._watchdog = Watchdog(self._board, self.position)
         if Rendezvous._failed is not None:  # all ranks have come this far, so none needs it any more
             Rendezvous._failed.forget()
+        self._outer = Rendezvous.current  # a hook may run another Trainer
         Rendezvous.current, Rendezvous._failed = self, None
 
     @property
@@ -67,7 +68,7 @@ class Rendezvous:
         return bool(self._watchdog.all_stopped()) and not self._watchdog.group_is_broken
 
     def close(self) -> None:
-        Rendezvous.current = None
+        Rendezvous.current = self._outer
         if self.has_stopped:
             Rendezvous._failed = self  # its watchdog goes on telling the others that this rank is alive
             return

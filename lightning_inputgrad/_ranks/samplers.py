@@ -70,7 +70,7 @@ class Source:
         )
         self.own: Sequence[range] | None = None
         self.items: list[Any] | None = None
-        self.draw_all: Callable[[], object] = lambda: None
+        self.draw_all: Callable[[], object] | None = None
 
     @property
     def name(self) -> str:
@@ -117,6 +117,7 @@ class Source:
 
     def own_batches(self) -> Iterator[Any]:
         # As late as possible, since a hook at the start of the evaluation may still change the sampler.
+        assert self.draw_all is not None
         self.draw_all()
         assert self.own is not None
         assert self.items is not None

@@ -26,7 +26,7 @@ _log = logging.getLogger("lightning_inputgrad")
 _LINGER_SECONDS = 3.0
 _STANDSTILL_SECONDS = 2.0
 _ABANDONED_SECONDS = 4.0
-_EXIT_SECONDS = 6.0
+_EXIT_SECONDS = 8.0
 # The store refuses values of more than 8 MB.
 _LONGEST_TEXT = 50_000
 _UNUSED_TAG = 0x59FFFFFF
@@ -91,10 +91,15 @@ class Watchdog:
         """Tell the other ranks that this one has stopped, and give them a moment to do the same."""
         if self.has_stopped:
             return
-        self.has_stopped = True
-        self._at_exit = atexit.register(lambda: self._leave(kill_children))
         with suppress(StoreLost):  # which must not hide the error itself
             self._board.ask(lambda: self._publish(failure))
+        if torch.cuda.is_initialized():
+            # A rank with an unmatched NCCL call in its queue would block in teardown. Here it still counts as stuck.
+            with suppress(RuntimeError):
+                torch.cuda.synchronize()
+        self.has_stopped = True
+        self._at_exit = atexit.register(lambda: self._leave(kill_children))
+        with suppress(StoreLost):
             self._board.ask(lambda: self._board.count("stopped", 1))
         deadline = time.monotonic() + _LINGER_SECONDS
         while self.all_stopped() is False and time.monotonic() < deadline:
@@ -189,7 +194,8 @@ class Watchdog:
         self._board.stop()
         if not all_stopped:
             kill_children()
-        if not all_stopped or self.group_is_broken:
+        is_uncaught = hasattr(sys, "last_value")
+        if is_uncaught or not all_stopped or self.group_is_broken:
             sys.stdout.flush()
             # Its timer is a native thread, so it also works while Python shuts down.
             faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=2)

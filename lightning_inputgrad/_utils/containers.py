@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
 # Objects that a batch may point to but does not own.
 _OPAQUE: tuple[type, ...] = (Tensor, *_ATOMS, type, Enum, ModuleType, nn.Module, Dataset)
 _DICTS = (dict, MappingProxyType)

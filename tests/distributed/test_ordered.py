@@ -34,6 +34,8 @@ LOADERS = {
     "stream": lambda: stream(9),
     "several": lambda: [loader(1), stream(5), loader(0), loader(9, seed=2)],
 }
+if pl.__version__ < "2.6":  # the reference, stock Lightning, cannot predict with it
+    del LOADERS["batch sampler"]
 ZIPPED = {
     f"{mode} with {kind.__name__}": lambda mode=mode, kind=kind: CombinedLoader([loader(9), kind(3, 1)], mode)
     for mode in ("min_size", "max_size", "max_size_cycle")

@@ -1,6 +1,7 @@
 """No sample is lost or miscounted, whatever the loader, the limit or the epoch."""
 
 import itertools
+import pickle
 import random
 from collections import Counter
 
@@ -180,6 +181,17 @@ def _with_options(rank, stage, options):
 )
 def test_loader_options(stage, options, expected):
     assert on_ranks(_with_options, 2, stage, options) == expected
+
+
+def _looked_at(rank):
+    lightning = ddp_trainer()
+    samples_seen(lightning, DataLoader(range(7), batch_size=2))
+    shard = pickle.loads(pickle.dumps(lightning.val_dataloaders))
+    return len(shard), len(shard.sampler), shard.batch_sampler.batch_size, [batch.tolist() for batch in shard]
+
+
+def test_shard_can_be_inspected_and_pickled():
+    assert on_ranks(_looked_at, 2) == [(2, 4, 2, [[0, 2], [4, 6]]), (2, 3, 2, [[1, 3], [5]])]
 
 
 def _replicated(rank, options):

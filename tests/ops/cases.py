@@ -46,6 +46,12 @@ def put(h):
     return result
 
 
+def lower_triangle(h):
+    matrix, (down, across) = h.new_zeros(len(h), 2, 2), torch.tril_indices(2, 2)
+    matrix[:, down, across] = h
+    return (matrix @ matrix.mT).flatten(1)
+
+
 def accumulated(h):
     total = torch.zeros(len(h), 3, dtype=h.dtype)
     for k in (1, 2):
@@ -124,6 +130,13 @@ OTHERS = {
     "maximum": lambda h: torch.maximum(h, h.cos()) + torch.minimum(h, VECTOR),
     "amax": lambda h: h.amax(1, keepdim=True) * h.amin(1)[:, None],
     "put": put,
+    "max": lambda h: h.max(1, keepdim=True).values * outer(h).min(-2).values,
+    "mask in float32": lambda h: (h > 0).float() * h,
+    "cdist": lambda h: torch.cdist(h, 3 + MATRIX.T),
+    "var_mean": lambda h: torch.stack(torch.var_mean(h, 1), 1),
+    "instance norm": lambda h: F.instance_norm(outer(h), None, None, VECTOR, VECTOR, eps=0.1).flatten(1),
+    "recurrent cell": lambda h: torch.gru_cell(h, h.sin(), *[MATRIX[:, :3].repeat(3, 1)] * 2),
+    "put on two axes": lower_triangle,
     "mm": lambda h: h @ MATRIX,
     "mv": lambda h: (h @ VECTOR)[:, None],
     "linear": lambda h: F.linear(h, MATRIX.T, MATRIX[0]),
@@ -131,7 +144,7 @@ OTHERS = {
     "linear on tokens": lambda h: F.linear(h[:, :, None] * VECTOR, MATRIX.T, MATRIX[0]).tanh().flatten(1),
     "matmul on tokens": lambda h: ((h[:, :, None] * VECTOR) @ MATRIX).sum(1),
     "operator network": lambda h: (
-        torch.einsum("bi,ni->bn", MATRIX.T, h).T + torch.einsum("ni,ni->n", PER_ROW, h)[:, None]
+        torch.einsum("bi,ni->bn", MATRIX.T, h).add_(VECTOR[0]).T + torch.einsum("ni,ni->n", PER_ROW, h)[:, None]
     ),
     "attention": attention,
     "sum": lambda h: h.sum(1, keepdim=True),

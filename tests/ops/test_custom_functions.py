@@ -87,7 +87,7 @@ def test_compiled_caller(count):
 @pytest.mark.parametrize("count", [5, ROWS])
 def test_compiled_function_is_suspended_or_refused(count):
     x = rows(count)
-    if torch.__version__ >= "2.6":
+    if torch.__version__ >= "2.6" or count == ROWS:  # nothing is compiled for a placeholder
         assert_close(ops.laplacian(compiled_sine, x), -x.sin())
     else:
         with pytest.raises(RuntimeError, match=r"without `torch\.compile`"):

@@ -42,8 +42,8 @@ def test_adjoint(name, trainable):
 
 
 def test_every_rule_has_a_case(monkeypatch):
-    used, apply_rule = set(), tape._Tape._apply_rule
-    monkeypatch.setattr(tape._Tape, "_apply_rule", lambda *args: used.add(args[1].name) or apply_rule(*args))
+    used, apply_rule = set(), tape.Tape._apply_rule
+    monkeypatch.setattr(tape.Tape, "_apply_rule", lambda *args: used.add(args[1].name) or apply_rule(*args))
     with forward_only():
         for rule in CASES.values():
             ops.jacobian(between_curves(rule), rows())

@@ -2,19 +2,36 @@ import re
 
 import pytest
 
-from tests.support.commands import ROOT, run_python
+from tests.support.commands import ROOT, run_python, run_script
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
+# These start processes of their own, as they do for a reader.
+LAUNCHING = {"docs/tutorial.md", "docs/remote.md"}
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("docs") and blocks_of(page)])
 def test_the_python_blocks_of_a_page_run_as_one_script(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)))
-    codes, output = run_python([script])
-    assert codes == [0], output
+    script.write_text("\n".join(blocks_of(page)))
+    if page in LAUNCHING:
+        codes, output = run_python([script])
+        assert codes == [0], output
+    else:
+        assert "Traceback" not in run_script(script, ranks=2 if "devices=2" in PAGES[page] else 1)
+
+
+def test_each_block_of_the_readme_runs_alone(tmp_path):
+    scripts = [tmp_path / f"block{number}.py" for number in range(2)]
+    for script, block in zip(scripts, blocks_of("README.md"), strict=True):
+        script.write_text(block)
+    codes, output = run_python(*([script] for script in scripts))
+    assert codes == [0, 0], output
 
 
 @pytest.mark.parametrize("page", PAGES)

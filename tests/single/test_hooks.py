@@ -102,6 +102,8 @@ WRITES = {
 @pytest.mark.parametrize("keep_trainable", [(), "*"])
 @pytest.mark.parametrize("write", WRITES)
 def test_hook_writes_to_a_parameter_and_exports_without_detach(write, keep_trainable):
+    if write == "slice" and keep_trainable and torch.__version__ < "2.4":
+        pytest.skip("this torch does not show the assignment to a mode")
     teacher, exported = nn.Parameter(torch.ones(1, 2)), []
 
     def hook(self):
@@ -112,6 +114,12 @@ def test_hook_writes_to_a_parameter_and_exports_without_detach(write, keep_train
     run(pl, model := module(pl, on_test_epoch_end=hook), keep_trainable=keep_trainable)
     assert exported == [2, 0.25, 0.25]
     assert model.net.head.weight.is_leaf
+
+
+def test_parameter_that_a_step_writes_to_is_a_trainable_leaf_again():
+    model = module(pl, step=lambda self, x: self.net.head.weight.add_(x[:1]))
+    run(pl, model, inputs=True)
+    assert (model.net.head.weight.is_leaf, model.net.head.weight.requires_grad) == (True, True)
 
 
 def test_hook_reads_pending_gradients_but_cannot_lose_them(pl):

@@ -86,12 +86,21 @@ def test_gradient_of_an_attention_mask_alone(device, autocast):
     assert_close(*(torch.autograd.grad(own.sum(), mask) for own in (got, expected)), rtol=tolerance, atol=tolerance)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(2, 3)
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_scripted_rnn_runs_without_cudnn(device):
-    rnn, x = nn.GRU(2, 3).to(device), points(4).to(device)
-    expected = slope(lambda x: rnn(x)[0], x[:, None])
+    rnn, x = Recurrent().to(device), points(4).to(device)
+    expected = slope(rnn, x[:, None])
     with input_grad_mode(torch.jit.script(rnn)) as model:
         assert not torch.backends.cudnn.enabled
-        assert_close(slope(lambda x: model(x)[0], x[:, None]), expected, rtol=1e-3, atol=1e-4)
+        assert_close(slope(model, x[:, None]), expected, rtol=1e-3, atol=1e-4)
     assert torch.backends.cudnn.enabled

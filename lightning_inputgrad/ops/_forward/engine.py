@@ -28,7 +28,8 @@ class ForwardPass:
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         columns = [*dims, *sorted(set(range(self._x.shape[1])) - set(dims))]
-        values, slopes, laplacians = [], [], []
+        values, slopes = [], []
+        laplacians: list[Tensor] = []
         for start, directions in self._blocks(columns):
             summed = min(max(len(dims) - start, 0), len(directions))
             readings = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward.program import Program, Shape, Unsupported, Value
 from lightning_inputgrad.ops._forward.rules import rearranging
+
+if TYPE_CHECKING:
+    from lightning_inputgrad.ops._forward.tape import Tape
 
 
 class Layout(NamedTuple):
@@ -62,30 +65,35 @@ def _run_on_meta(func: Any, args: tuple, kwargs: tuple) -> list[Layout]:
 class Memory:
     """What a tensor shares with its views. A write through one of them shows in all."""
 
-    __slots__ = ("content", "layout", "writes")
+    __slots__ = ("content", "has_gradient", "layout", "writes")
 
     def __init__(self, content: Value, layout: Layout) -> None:
-        self.content, self.layout, self.writes = content, layout, 0
+        self.content: Value | None = content
+        self.layout, self.writes, self.has_gradient = layout, 0, content.has_gradient
 
     def read(self, program: Program, layout: Layout) -> Value:
+        if self.content is None:
+            raise Unsupported("it reads what was written through a view that does not keep the rows first")
         if layout == self.layout:
             return self.content
-        return rearranging.gather(
-            program, rearranging.as_matrix(program, self.content), self._positions(program, layout)
-        )
+        whole = rearranging.as_matrix(program, self.content)
+        return rearranging.gather(program, whole, self._positions(program, layout))
 
     def write(self, program: Program, layout: Layout, value: Value) -> None:
         if any(length > 1 and not step for length, step in zip(layout.shape, layout.strides, strict=True)):
             raise Unsupported("it writes to an expanded tensor")
-        if layout != self.layout:
-            old, new = (rearranging.as_matrix(program, own) for own in (self.content, value))
-            order = torch.arange(old.shape[1], device=program.device)
-            sources = torch.arange(new.shape[1], device=program.device) + old.shape[1]
-            order = order.scatter(0, self._positions(program, layout).flatten(), sources)
-            value = rearranging.gather(
-                program, rearranging.join(program, [old, new], 1), order.view(self.layout.shape[1:])
-            )
-        self.content, self.writes = value, self.writes + 1
+        try:
+            self.content = value if layout == self.layout else self._with_part(program, layout, value)
+        except Unsupported:
+            self.content = None  # no loss, as long as `fn` goes on with that view only
+        self.writes, self.has_gradient = self.writes + 1, self.has_gradient or value.has_gradient
+
+    def _with_part(self, program: Program, view: Layout, value: Value) -> Value:
+        old, new = (rearranging.as_matrix(program, own) for own in (self.read(program, self.layout), value))
+        order = torch.arange(old.shape[1], device=program.device)
+        sources = torch.arange(new.shape[1], device=program.device) + old.shape[1]
+        order = order.scatter(0, self._positions(program, view).flatten(), sources)
+        return rearranging.gather(program, rearranging.join(program, [old, new], 1), order.view(self.layout.shape[1:]))
 
     def _positions(self, program: Program, view: Layout) -> Tensor:
         """Where the entries of one row of a view lie among those of the whole tensor."""
@@ -107,7 +115,7 @@ class Memory:
 class Placeholder(torch_private.DispatchOnlyTensor):
     """``value`` holds until the next write to its ``memory``."""
 
-    tape: Any
+    tape: "Tape"
     form: Layout
     value: Value
     memory: Memory
@@ -125,6 +133,7 @@ class Placeholder(torch_private.DispatchOnlyTensor):
 
     # None of these passes through the dispatcher, where the tape would see it.
     register_hook = register_post_accumulate_grad_hook = retain_grad = backward = _refuse
-    numpy = tolist = data_ptr = untyped_storage = __dlpack__ = __deepcopy__ = __reduce_ex__ = __repr__ = _refuse
-    grad_fn = property(_refuse)  # type: ignore[assignment]
-    data = property(Tensor.detach, _refuse)  # type: ignore[assignment]
+    numpy = tolist = data_ptr = untyped_storage = __dlpack__ = __deepcopy__ = __reduce_ex__ = _refuse
+    __repr__ = _refuse  # type: ignore[assignment]
+    grad_fn = property(_refuse)
+    data = property(Tensor.detach, _refuse)

@@ -159,10 +159,10 @@ class Replay:
     def _pull_back(self, seed: Tensor, traces: Traces, wanted: list[Flags]) -> dict[int, Tensor]:
         gradients = {self.program.output.slot: seed}
         for (step, reads, writes), trace, flags in zip(
-            *map(reversed, (self.program.instructions, traces, wanted)), strict=True
+            self.program.instructions[::-1], traces[::-1], wanted[::-1], strict=True
         ):
             gradient = gradients.pop(writes, None)
-            if gradient is not None and any(flags):
+            if gradient is not None and trace is not None and any(flags):
                 for slot, flag, part in zip(
                     reads, flags, step.backward(self._setting, gradient, trace, flags), strict=True
                 ):

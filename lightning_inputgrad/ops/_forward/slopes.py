@@ -92,14 +92,18 @@ def _silu(v: Tensor, order: int) -> list[Tensor]:
 
 
 def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
-    if approximate == "none":
-        gate = torch.add(_scalar(v, 0.5), (v * math.sqrt(0.5)).erf_(), alpha=0.5)
-        # With the density p, f' = gate + v p and f'' = 2 p - v^2 p. From there on, f^(k) = p^(k-2) - p^(k).
-        density = _gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
-        slopes = [v * gate, torch.addcmul(gate, v, density[0])]
-        if order == 2:
-            return [*slopes, torch.addcmul(_scalar(v, 2), v, v, value=-1).mul_(density[0])]
-        return [*slopes, *(density[k - 2] - density[k] for k in range(2, order + 1))]
+    if approximate == "tanh":
+        return _gelu_tanh(v, order)
+    gate = torch.add(_scalar(v, 0.5), (v * math.sqrt(0.5)).erf_(), alpha=0.5)
+    # With the density p, f' = gate + v p and f'' = 2 p - v^2 p. From there on, f^(k) = p^(k-2) - p^(k).
+    density = _gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
+    slopes = [v * gate, torch.addcmul(gate, v, density[0])]
+    if order == 2:
+        return [*slopes, torch.addcmul(_scalar(v, 2), v, v, value=-1).mul_(density[0])]
+    return [*slopes, *(density[k - 2] - density[k] for k in range(2, order + 1))]
+
+
+def _gelu_tanh(v: Tensor, order: int) -> list[Tensor]:
     # The gate is sigmoid(a v + b v^3), so the chain rule gives its slopes.
     a = 2 * math.sqrt(2 / math.pi)
     b, square = 0.044715 * a, v * v

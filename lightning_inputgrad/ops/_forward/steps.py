@@ -220,7 +220,8 @@ class Where(Step):
         return [0]
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return torch.where(*operands)
+        mask, a, b = operands
+        return torch.where(mask, a, b)
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
         mask, (_, first, second) = trace.kept[0], trace.shapes
@@ -246,7 +247,8 @@ class Pointwise(Step):
         return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], spare[0])
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [pointwise.pull_back(self.slopes, *self._mode(setting, gradient), *trace.kept.values(), gradient)]
+        (kept,) = trace.kept.values()
+        return [pointwise.pull_back(self.slopes, *self._mode(setting, gradient), kept, gradient)]
 
     def _mode(self, setting: Setting, jet: Tensor) -> tuple[Streams, bool]:
         return (setting.streams, setting.fused and self.can_fuse) if jet.shape[0] > 1 else (VALUE_ONLY, False)

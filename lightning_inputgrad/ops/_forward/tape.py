@@ -29,7 +29,7 @@ _FACTORIES = {
 
 def record(fn: Callable[[Tensor], Tensor], x: Tensor) -> Program:
     """Raises ``Unsupported`` if ``fn`` cannot be carried forward. It has then changed no tensor that outlives it."""
-    tape = _Tape(x)
+    tape = Tape(x)
     try:
         tape.follow(fn)
         if any(tensor() is not None for tensor in tape.made):
@@ -48,7 +48,7 @@ def _tensors_among(args: Sequence[Any]) -> Iterator[Tensor]:
             yield from _tensors_among(arg)
 
 
-class _Tape(torch_private.DispatchMode):
+class Tape(torch_private.DispatchMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()
         self.program, self._input_layout = Program(x), Layout.of(x)._replace(offset=0)
@@ -143,25 +143,33 @@ class _Tape(torch_private.DispatchMode):
         if in_place and not self._is_traced(args[0]):
             self._adopt(args[0])
         layouts = [Layout.of(args[0])] if in_place else layouts_of_result(func, args, kwargs)
-        values = self._apply_rule(operation, args, kwargs, tensors, layouts[0].dtype)
+        follows = _is_inexact(layouts[0].dtype) and any(tensor.requires_grad for tensor in tensors)
+        values = self._apply_rule(operation, args, kwargs, layouts[0].dtype, follows)
         for value, layout in zip(values, layouts, strict=True):
             if isinstance(value, Value):
-                if value.dtype != layout.dtype or (_is_inexact(layout.dtype) and layout.dtype != program.dtype):
+                if value.dtype != layout.dtype or (
+                    follows and _is_inexact(layout.dtype) and layout.dtype != program.dtype
+                ):
                     raise Unsupported("it changes the dtype")
                 if value.shape != layout.shape or 0 in layout.shape:
                     raise Unsupported("it changes a shape in place, or its result is empty")
         if in_place:
             return self._write(args[0], values[0], torch.Tag.inplace_view in func.tags)
-        shared = (args[0].memory, args[0].memory.writes) if operation.is_view else ()
+        # These share memory without saying so to autograd.
+        is_view = operation.is_view or name in ("_unsafe_view", "unsafe_split")
+        shared = (memory := self._memory_of(args[0]), memory.writes) if is_view else ()
         pairs = zip(values, layouts, strict=True)
         results = [
             self._placeholder(own, layout, *shared) if isinstance(own, Value) else own.detach() for own, layout in pairs
         ]
-        return results if len(results) > 1 or name in ("split", "split_with_sizes", "unbind") else results[0]
+        return (
+            results
+            if len(results) > 1 or name in ("split", "split_with_sizes", "unbind", "unsafe_split")
+            else results[0]
+        )
 
-    def _apply_rule(self, operation: Any, args: tuple, kwargs: dict, tensors: list[Tensor], dtype: torch.dtype) -> list:
+    def _apply_rule(self, operation: Any, args: tuple, kwargs: dict, dtype: torch.dtype, follows: bool) -> list:
         program, name, func = self.program, operation.name, operation.functional
-        follows = _is_inexact(dtype) and any(tensor.requires_grad for tensor in tensors)
         is_plain = not follows and generic.is_pointwise(operation) and name not in ("clone", "copy")
         if not is_plain and name in COMPOSITE:
             had_poles = program.has_poles
@@ -223,7 +231,7 @@ class _Tape(torch_private.DispatchMode):
         memory = self._memory_of(target)
         if changes_layout or memory is getattr(self._input(), "memory", None):
             raise Unsupported("it changes a layout or the input in place")
-        if memory.content.has_gradient and not target.requires_grad:
+        if memory.has_gradient and not target.requires_grad:
             raise Unsupported("it writes behind autograd's back")
         memory.write(self.program, Layout.of(target), value)
         if isinstance(target, Placeholder):

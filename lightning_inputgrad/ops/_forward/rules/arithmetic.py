@@ -168,12 +168,21 @@ def _extreme(function: Any, program: Program, value: Value, dims: Sequence[int] 
     return _divide(program, total, _sum(program, chosen, dims, keepdim))
 
 
+def _position(function: Any, program: Program, value: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    def step(axes: list[int]) -> steps.Step:
+        return steps.Plain(partial(function, dim=axes[0], keepdim=True), torch.int64)
+
+    return _reduce(program, step, value, None if dim is None else [dim], keepdim)
+
+
 RULES: dict[str, Callable[..., Value]] = {
     **{name: partial(_written_out, function) for name, function in slopes.WRITTEN_OUT.items()},
     "add": add,
     "addmm": _addmm,
     "amax": partial(_extreme, torch.amax),
     "amin": partial(_extreme, torch.amin),
+    "argmax": partial(_position, torch.argmax),
+    "argmin": partial(_position, torch.argmin),
     "baddbmm": _addmm,
     "bmm": _matmul,
     "div": _divide,

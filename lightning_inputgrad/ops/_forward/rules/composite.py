@@ -6,7 +6,7 @@ primitives or treat a tie in another way than autograd, so they are written here
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward.program import Unsupported
 
-Dims = Sequence[int] | None
+Dims = list[int] | None
 
 # Inside these, nothing is divided by zero.
 WITHOUT_POLES = {"_log_softmax", "_softmax", "logsumexp", "native_group_norm", "native_layer_norm"}
@@ -44,7 +44,7 @@ def _prod(x: Tensor, dim: int = 0, keepdim: bool = False, dtype: Any = None) -> 
     return reduce(torch.mul, x.split(1, dim) if keepdim else x.unbind(dim))
 
 
-def _shifted(x: Tensor, dims: int | Sequence[int]) -> Tensor:
+def _shifted(x: Tensor, dims: int | list[int]) -> Tensor:
     return x - x.detach().amax(dims, keepdim=True)
 
 
@@ -58,7 +58,7 @@ def _log_softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
-def _logsumexp(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     return _shifted(x, dims).exp().sum(dims, keepdim).log() + x.detach().amax(dims, keepdim)
 
 
@@ -67,7 +67,7 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return ((a - top).exp() + (b - top).exp()).log() + top
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     mean = x.mean(dims, keepdim=True)
     centred = x - mean
     scale = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
@@ -91,8 +91,11 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, rows: int, _: int, __: int, g
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float) -> tuple:
-    if training:
-        raise Unsupported("it takes statistics across rows")
+    if training:  # instance norm comes here too, with the rows among its channels
+        if mean is not None:
+            raise Unsupported("it updates running statistics")
+        result, *statistics = _standardized(x, [0, *range(2, x.ndim)], eps)
+        return _affine(result, weight, bias, x.ndim - 2), *(own.flatten() for own in statistics)
     centred = _affine(x, None, -mean, x.ndim - 2)
     scale = (var + eps).rsqrt()
     return _affine(centred, scale if weight is None else scale * weight, bias, x.ndim - 2), mean[:0], var[:0]
@@ -124,17 +127,31 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    """``x[mask] = number``, and ``x[:, columns] = values`` for distinct columns."""
+    """``x[mask] = number``, and ``x[:, columns] = values`` with the same indices in every row."""
     (dim, index), *others = ((dim, index) for dim, index in enumerate(indices) if index is not None)
-    if accumulate or others:
-        raise Unsupported("it accumulates or has several indices")
-    if index.dtype == torch.bool and not values.ndim:
+    if index.dtype == torch.bool and not (values.ndim or others or accumulate):
         return torch.where(index[(..., *[None] * (x.ndim - dim - index.ndim))], values, x)
-    if index.dtype == torch.bool or index.ndim != 1 or dim == 0:
-        raise Unsupported("it picks rows")
-    order = torch.arange(x.shape[dim], device=index.device)
-    order[index] = torch.arange(len(index), device=index.device) + x.shape[dim]
-    return torch.cat([x, values.expand(*x.shape[:dim], len(index), *x.shape[dim + 1 :])], dim).index_select(dim, order)
+    if accumulate or dim == 0:
+        raise Unsupported("it accumulates or picks rows")
+    order = torch.arange(math.prod(x.shape[1:]), device=x.device)
+    (targets,) = torch.ops.aten.index(order.view(1, *x.shape[1:]), indices)
+    order = order.scatter(0, targets.flatten(), torch.arange(targets.numel(), device=x.device) + len(order))
+    new = values.expand(len(x), *targets.shape).reshape(len(x), -1)
+    return torch.cat([x.reshape(len(x), -1), new], 1).index_select(1, order).view(x.shape)
+
+
+def _extreme(choose: Callable, x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if dim is None:
+        raise Unsupported("it works across rows")
+    index = choose(x.detach(), dim, keepdim=True)
+    positions = torch.arange(x.shape[dim], dtype=x.dtype, device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    return torch.where(index.to(x.dtype) == positions, x, 0).sum(dim, keepdim), index if keepdim else index.squeeze(dim)
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    # From a matrix product, as torch computes them on many rows.
+    squares = a.square().sum(-1, keepdim=True) - 2 * a @ b.mT + b.square().sum(-1).unsqueeze(-2)
+    return squares.clamp_min(0).sqrt()
 
 
 def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
@@ -152,8 +169,11 @@ def _rrelu(
 
 COMPOSITE: dict[str, Callable[..., Any]] = {
     **torch_private.decompositions("_prelu_kernel", "mv"),
+    "_euclidean_dist": _distances,
     "_log_softmax": _log_softmax,
-    "_native_batch_norm_legit_no_training": lambda *args: _batch_norm(*args[:5], False, *args[5:]),
+    "_native_batch_norm_legit_no_training": lambda x, w, b, mean, var, _, eps: _batch_norm(
+        x, w, b, mean, var, False, 0, eps
+    ),
     "_safe_softmax": _softmax,
     "_softmax": _softmax,
     "addcdiv": lambda x, a, b, value=1: x + value * a / b,
@@ -175,7 +195,9 @@ COMPOSITE: dict[str, Callable[..., Any]] = {
     "logaddexp": _logaddexp,
     "logsumexp": _logsumexp,
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
+    "max": partial(_extreme, torch.argmax),
     "maximum": _maximum,
+    "min": partial(_extreme, torch.argmin),
     "mean": _mean,
     "minimum": lambda a, b: _maximum(a, b, torch.lt),
     "native_batch_norm": _batch_norm,
@@ -187,4 +209,8 @@ COMPOSITE: dict[str, Callable[..., Any]] = {
     "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
     "std": lambda *args, **kwargs: _var(*args, **kwargs).sqrt(),
     "var": _var,
+    "var_mean": lambda x, dims=None, correction=None, keepdim=False: (
+        _var(x, dims, correction, keepdim),
+        _mean(x, dims, keepdim),
+    ),
 }

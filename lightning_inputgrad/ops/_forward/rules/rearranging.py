@@ -31,7 +31,7 @@ def _same(program: Program, value: Value, **_: Any) -> Value:
 def _cast(program: Program, value: Value, dtype: torch.dtype | None = None, **_: Any) -> Value:
     if dtype in (None, value.dtype):
         return value
-    return program.add(steps.Plain(lambda own: own.to(dtype), dtype), [value], value.shape, value.axis)  # type: ignore[arg-type]
+    return program.add(steps.Plain(lambda own: own.to(dtype), dtype), [value], value.shape, value.axis)
 
 
 def view(program: Program, value: Value, shape: Sequence[int]) -> Value:
@@ -221,6 +221,7 @@ RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "unbind": lambda program, value, dim=0: [
         _select(program, value, dim, own) for own in range(value.shape[inner_axis(value, dim)])
     ],
+    "unsafe_split": _split,
     "unsqueeze": _unsqueeze,
     "view": view,
     "zero": lambda program, value: _copy(program, value, 0),
