@@ -109,6 +109,17 @@ def is_any_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def is_in_custom_forward() -> bool:
+    """A custom function's ``forward`` may turn grad mode on again, but forward-mode autograd stays off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_batched(tensor: Tensor | None) -> bool:
+    """Whether it stands for many tensors, as under ``vmap`` or ``is_grads_batched=True``."""
+    checks = torch._C._functorch.is_batchedtensor, torch._C._functorch.is_legacy_batchedtensor
+    return tensor is not None and any(check(tensor) for check in checks)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

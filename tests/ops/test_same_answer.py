@@ -111,6 +111,11 @@ class Reversal(torch.autograd.Function):
         return -gradient, None
 
 
+class Recording(torch.autograd.Function):
+    forward = staticmethod(torch.enable_grad()(lambda ctx, x: x.sin()))
+    backward = staticmethod(lambda ctx, gradient: 5 * gradient)
+
+
 def aliased(x):
     h = x * 1.5
     return h + h.contiguous().mul_(2)
@@ -145,6 +150,8 @@ TRAPS = {
     "written behind autograd": written_behind_autograd,
     "constant rewritten": rewritten_constant(lambda shift, k: shift.data.fill_(k)),
     "constant rewritten by NumPy": rewritten_constant(lambda shift, k: np.copyto(shift.numpy(), k)),
+    "constant replaced": rewritten_constant(lambda shift, k: setattr(shift, "data", torch.full_like(shift, k))),
+    "custom with grad mode on": lambda x: Recording.apply(x).exp(),
     "tensor hook": with_hook,
     "node hook": with_node_hook,
     "module hook": with_module_hook,

@@ -52,6 +52,13 @@ def test_gradient_by_x_twice_and_of_itself(frozen):
         assert_close(outcomes(ops.laplacian), outcomes(stock_laplacian))
 
 
+def test_batched_gradients():
+    model, seeds = Skipping(), torch.eye(60).double()[:3, :, None]
+    with forward_only():
+        results = ops.laplacian(model, rows()), stock_laplacian(model, rows())
+    assert_close(*(torch.autograd.grad(own, model.net[0].weight, seeds, is_grads_batched=True) for own in results))
+
+
 def test_second_backward_and_changed_weights_raise():
     model = Skipping()
     with forward_only():

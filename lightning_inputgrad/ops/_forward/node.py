@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import without_autocast
 from lightning_inputgrad.ops._forward.replay import Replay
 
@@ -14,7 +15,8 @@ def propagate(replay: Replay, x: Tensor, with_graph: bool) -> Sequence[Tensor]:
     with without_autocast(x.device):
         if not with_graph:
             return replay.forward(x.detach(), None)[0]
-        return _Propagate.apply(replay, x, *(constant.original for constant in replay.program.constants))
+        constants = (own.original if own.value.has_gradient else own.seen for own in replay.program.constants)
+        return _Propagate.apply(replay, x, *constants)
 
 
 class _Propagate(torch.autograd.Function):
@@ -39,8 +41,9 @@ class _Propagate(torch.autograd.Function):
         saved = iter(ctx.saved_tensors)
         sources = [next(saved) for _ in needs]
         with without_autocast(sources[0].device):
-            if torch.is_grad_enabled():
-                return None, *_recorded_gradients(replay, sources, gradients, needs)
+            if (create_graph := torch.is_grad_enabled()) or any(map(torch_private.is_batched, gradients)):
+                with torch.enable_grad():
+                    return None, *_recorded_gradients(replay, sources, gradients, needs, create_graph)
             traces = [
                 [trace and trace._replace(kept={key: next(saved) for key in trace.kept}) for trace in chunk]
                 for chunk in ctx.traces
@@ -54,9 +57,9 @@ class _Propagate(torch.autograd.Function):
 
 
 def _recorded_gradients(
-    replay: Replay, sources: list[Any], gradients: Sequence[Tensor | None], needs: Sequence[bool]
+    replay: Replay, sources: list[Any], gradients: Sequence[Tensor | None], needs: Sequence[bool], create_graph: bool
 ) -> list[Tensor | None]:
-    """For ``create_graph=True``: the gradients with a graph of their own."""
+    """By autograd, for what the adjoints cannot do: a graph of the gradients, or many of them under ``vmap``."""
     # Aliases, so that a constant that was computed from another source counts once.
     x, *originals = aliases = [own.view_as(own) if flag else own for own, flag in zip(sources, needs, strict=True)]
     constants = [
@@ -69,5 +72,5 @@ def _recorded_gradients(
         return [None] * len(needs)
     results, seeds = zip(*used, strict=True)
     inputs = [alias for alias, flag in zip(aliases, needs, strict=True) if flag]
-    found = iter(torch.autograd.grad(results, inputs, seeds, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(results, inputs, seeds, create_graph=create_graph, allow_unused=True))
     return [next(found) if flag else None for flag in needs]

@@ -44,18 +44,18 @@ class Value(NamedTuple):
 class Constant:
     value: Value
     original: Tensor
-    # What `fn` saw, if NumPy shares the memory and so may rewrite it unnoticed.
-    snapshot: Tensor | None
+    # What `fn` saw, which assigning to `.data` does not change. A copy if NumPy could rewrite it unnoticed.
+    seen: Tensor
+    is_snapshot: bool
 
     @property
     def is_copied(self) -> bool:
-        return self.snapshot is not None or self.original.numel() <= _LARGEST_COPY or self.original.is_inference()
+        return self.is_snapshot or self.seen.numel() <= _LARGEST_COPY or self.seen.is_inference()
 
     def data(self, device: torch.device) -> Tensor:
         """As a replay takes it."""
-        source = self.original.detach() if self.snapshot is None else self.snapshot
         layout = torch.contiguous_format if self.is_copied else torch.preserve_format
-        data = source.to(device, self.value.dtype, device.type != "cpu", self.is_copied, memory_format=layout)
+        data = self.seen.to(device, self.value.dtype, device.type != "cpu", self.is_copied, memory_format=layout)
         return data.view(1, *self.value.shape)
 
 
@@ -93,7 +93,8 @@ class Program:
         shape = (1,) * (ndim - tensor.ndim) + tuple(tensor.shape)
         value = Value(len(self.values), shape, axis, dtype, 0, tensor.requires_grad)
         self.values.append(value)
-        self.constants.append(Constant(value, tensor, tensor.detach().clone() if _is_exported(tensor) else None))
+        seen, is_exported = tensor.detach(), _is_exported(tensor)
+        self.constants.append(Constant(value, tensor, seen.clone() if is_exported else seen, is_exported))
         return value
 
     def add(self, step: "Step", operands: Sequence[Value], shape: Shape, axis: int | None) -> Value:
@@ -113,7 +114,7 @@ class Program:
         self.instructions = [own for own in self.instructions if own.writes in needed]
         self.constants = [own for own in self.constants if own.value.slot in needed]
         self.output = output
-        if any(own.snapshot is None and _is_exported(own.original) for own in self.constants):
+        if any(not own.is_snapshot and _is_exported(own.seen) for own in self.constants):
             raise Unsupported("`fn` hands a constant to NumPy after using it")
 
 

@@ -166,7 +166,7 @@ class Replay:
                 for slot, flag, part in zip(
                     reads, flags, step.backward(self._setting, gradient, trace, flags), strict=True
                 ):
-                    if flag:
+                    if flag and part is not None:
                         gradients[slot] = gradients[slot].add_(part) if slot in gradients else part
         return gradients
 

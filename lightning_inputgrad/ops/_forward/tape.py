@@ -25,6 +25,8 @@ _FACTORIES = {
     *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
     *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
 }
+_RETURNING_LISTS = {"split", "split_with_sizes", "unbind", "unsafe_split"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split"}
 
 
 def record(fn: Callable[[Tensor], Tensor], x: Tensor) -> Program:
@@ -128,7 +130,7 @@ class Tape(torch_private.DispatchMode):
         program, name = self.program, operation.name
         if torch_private.is_in_backward():
             raise Unsupported("it is part of a derivative that `fn` takes itself")
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or torch_private.is_in_custom_forward():
             raise Unsupported("it runs under `no_grad` or in a custom autograd function")
         if name in _FACTORIES:
             stand_in = Layout.of(args[0]).empty(program.device)
@@ -145,28 +147,22 @@ class Tape(torch_private.DispatchMode):
         layouts = [Layout.of(args[0])] if in_place else layouts_of_result(func, args, kwargs)
         follows = _is_inexact(layouts[0].dtype) and any(tensor.requires_grad for tensor in tensors)
         values = self._apply_rule(operation, args, kwargs, layouts[0].dtype, follows)
+        if follows and layouts[0].dtype != program.dtype:
+            raise Unsupported("it changes the dtype")
         for value, layout in zip(values, layouts, strict=True):
-            if isinstance(value, Value):
-                if value.dtype != layout.dtype or (
-                    follows and _is_inexact(layout.dtype) and layout.dtype != program.dtype
-                ):
-                    raise Unsupported("it changes the dtype")
-                if value.shape != layout.shape or 0 in layout.shape:
-                    raise Unsupported("it changes a shape in place, or its result is empty")
+            if isinstance(value, Value) and (
+                (value.shape, value.dtype) != (layout.shape, layout.dtype) or 0 in value.shape
+            ):
+                raise Unsupported("its result is empty, or has another shape or dtype than its rule's")
         if in_place:
             return self._write(args[0], values[0], torch.Tag.inplace_view in func.tags)
-        # These share memory without saying so to autograd.
-        is_view = operation.is_view or name in ("_unsafe_view", "unsafe_split")
+        is_view = operation.is_view or name in _UNDECLARED_VIEWS
         shared = (memory := self._memory_of(args[0]), memory.writes) if is_view else ()
         pairs = zip(values, layouts, strict=True)
         results = [
             self._placeholder(own, layout, *shared) if isinstance(own, Value) else own.detach() for own, layout in pairs
         ]
-        return (
-            results
-            if len(results) > 1 or name in ("split", "split_with_sizes", "unbind", "unsafe_split")
-            else results[0]
-        )
+        return results if len(results) > 1 or name in _RETURNING_LISTS else results[0]
 
     def _apply_rule(self, operation: Any, args: tuple, kwargs: dict, dtype: torch.dtype, follows: bool) -> list:
         program, name, func = self.program, operation.name, operation.functional
