@@ -1,7 +1,10 @@
 """Speed and memory of ``lightning_inputgrad.ops`` against nested autograd. Run with ``make benchmark``."""
 
 import argparse
+import os
 import statistics
+import tempfile
+import time
 from functools import partial
 
 import pytorch_lightning as pl
@@ -36,6 +39,13 @@ def products_alone(net: nn.Sequential, x: Tensor, streams: int) -> None:
         source, target = x.new_ones(rows, layer.in_features), x.new_empty(rows, layer.out_features)
         for _ in range(total // rows):
             torch.mm(source, weight, out=target)
+
+
+def time_compilation() -> None:
+    net, x = HEADLINE[0].size.build(trainable=True)
+    began = time.perf_counter()
+    step(partial(ops.laplacian, fused=True), net, x)
+    print(f"\nFirst training step with `fused=True` and an empty cache: {time.perf_counter() - began:.0f} s")
 
 
 def compare_headline(rounds: int) -> None:
@@ -127,18 +137,21 @@ def compare_memory(device: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--tables", nargs="+", default=["headline", "orders", "others", "small", "memory"])
+    parser.add_argument("--tables", nargs="+", default=["compile", "headline", "orders", "others", "small", "memory"])
     args = start(parser, rounds=9)
     torch.set_default_device(args.device)
     tables = {
+        "compile": time_compilation,
         "headline": partial(compare_headline, args.rounds),
         "orders": partial(compare_higher_orders, args.rounds),
         "others": partial(compare_other_models, args.rounds),
         "small": partial(compare_small_sizes, args.rounds),
         "memory": partial(compare_memory, args.device),
     }
-    for name in args.tables:
-        tables[name]()
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
+        for name in args.tables:
+            tables[name]()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class Coordinator(Participant):
         super().__init__(trainer)
         self.rendezvous = Rendezvous(timeout, trainer.strategy.root_device)
         self._guards_evaluation = guards_evaluation
-        self._is_reporting = False
+        self._is_reporting = self._has_finished = False
         self._place = ""
 
     def admit(self, kind: str, meets_in_training: bool, details: str = "") -> bool:
@@ -51,13 +51,24 @@ class Coordinator(Participant):
             if launcher is not None:
                 launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
 
-        self.rendezvous.report(error, kill_children)
+        if not self._has_finished:
+            self.rendezvous.report(error, kill_children)
 
     def around_trainer_call(self, proceed: Proceed) -> Any:
         with self._reporting():
-            result = proceed()
-            self.rendezvous.meet("the end of the Trainer call", patient=True)
+            try:
+                result = proceed()
+            except SystemExit as leaving:
+                # A rank may leave in `on_train_end`. Lightning's exception for SIGTERM is a subclass.
+                if type(leaving) is SystemExit and not leaving.code:
+                    self._finish()
+                raise
+            self._finish()
             return result
+
+    def _finish(self) -> None:
+        self.rendezvous.meet("the end of the Trainer call", patient=True)
+        self._has_finished = True
 
     def around_training_batch(self, proceed: Proceed, fetcher: Any) -> None:
         position = self.rendezvous.position

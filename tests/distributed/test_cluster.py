@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -119,6 +120,16 @@ def _goes_on(rank):
 def test_program_can_save_catch_and_go_on_and_leaves_no_keys():
     assert on_ranks(_goes_on, 2) == [([pytest.approx(true_score(points(5)).mean().item())] * 2, 0)] * 2
     assert Path("rescued.ckpt").exists()
+
+
+def _leaves_early(rank):
+    ddp_trainer().fit(module(pl, on_train_end=lambda self: rank and sys.exit(0)), loader(4), loader(4))
+    return "finished"
+
+
+def test_rank_that_exits_cleanly_at_the_end_is_no_failure():
+    first, second = attempt(_leaves_early, 2)
+    assert (first, second.kind) == ("finished", "SystemExit")
 
 
 def _slow_outside_evaluation(rank):

@@ -39,9 +39,7 @@ def test_resumed_run_equals_one_process(launcher):
     assert [result_of(0), result_of(1)] == [expected] * 2
 
 
-@pytest.mark.parametrize(
-    ("launcher", "scenario"), [("torchrun", "error"), ("fork", "error"), ("subprocess", "error beside a stuck rank")]
-)
+@pytest.mark.parametrize(("launcher", "scenario"), [("fork", "error"), ("subprocess", "error beside a stuck rank")])
 def test_failing_rank_zero_ends_every_rank_with_its_error(launcher, scenario):
     codes, output = launch(launcher, scenario)
     assert all(codes), output

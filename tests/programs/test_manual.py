@@ -36,7 +36,8 @@ def test_each_block_of_the_readme_runs_alone(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page]):
+    prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", prose):
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists()
         if anchor:
