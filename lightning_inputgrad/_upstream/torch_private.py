@@ -241,7 +241,7 @@ def compile_for_any_length(function: Callable, count: int, dtype: torch.dtype, d
         examples = [torch.empty(100_003, dtype=dtype, device=device) for _ in range(count)]
         graph = make_fx(function, tracing_mode="symbolic")(*examples)
         symbolic = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
-        options: dict[str, Any] = {"size_asserts": False, "cpp.dynamic_threads": True}
+        options: dict[str, Any] = {"cpp.dynamic_threads": True}
         # Inlining shared terms takes exponential time. As buffers, they are fused back into one loop.
         options |= {"realize_opcount_threshold": 5, "max_fusion_size": 4096, "cpp.max_horizontal_fusion_size": 4096}
         # Multiply-adds, which are quicker and round less.

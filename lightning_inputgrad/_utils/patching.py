@@ -1,5 +1,6 @@
 """Temporary changes to single objects, where upstream offers no hook. Classes are never changed."""
 
+import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -56,11 +57,13 @@ class SharedSetting:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._undo.enter_context(self._setting())
+                # A context variable that the setting uses can be reset only in the context that set it.
+                self._context = contextvars.copy_context()
+                self._context.run(self._undo.enter_context, self._setting())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._undo.close()
+                self._context.run(self._undo.close)

@@ -145,6 +145,10 @@ class Tape(torch_private.DispatchMode):
         if in_place and not self._is_traced(args[0]):
             self._adopt(args[0])
         layouts = [Layout.of(args[0])] if in_place else layouts_of_result(func, args, kwargs)
+        if operation.is_view and args[0].memory.content is None and args[0].writes != args[0].memory.writes:
+            # After a write, autograd repeats the steps to a view. This result fails only if it is read.
+            stale = [self._placeholder(args[0].value, layout, args[0].memory, -1) for layout in layouts]
+            return stale if name in _RETURNING_LISTS else stale[0]
         follows = _is_inexact(layouts[0].dtype) and any(tensor.requires_grad for tensor in tensors)
         values = self._apply_rule(operation, args, kwargs, layouts[0].dtype, follows)
         if follows and layouts[0].dtype != program.dtype:

@@ -6,7 +6,7 @@ primitives or treat a tie in another way than autograd, so they are written here
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -106,16 +106,23 @@ def _cudnn_batch_norm(*args: Any) -> tuple:
     return result, *statistics, statistics[0].to(torch.uint8)
 
 
-def _maximum(a: Tensor, b: Tensor, prefers: Callable = torch.gt) -> Tensor:
-    # A tie shares the derivative, as in autograd.
-    return torch.where(a == b, a / 2 + b / 2, torch.where(prefers(a, b) | (a != a), a, b))
+def _maximum(a: Tensor, b: Tensor, prefers: Callable = torch.gt, share: float = 0.5) -> Tensor:
+    """At a tie, ``a`` has that ``share`` of the derivative."""
+    return torch.where(a == b, a * share + b * (1 - share), torch.where(prefers(a, b) | (a != a), a, b))
+
+
+@cache
+def _share_at_a_bound() -> float:
+    """Versions of torch differ in this."""
+    x = torch.zeros(1, device="cpu", requires_grad=True)
+    return torch.autograd.grad(x.clamp(x.detach(), None), x)[0].item()
 
 
 def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Any:
     if not isinstance(low, Tensor) and not isinstance(high, Tensor):
         return NotImplemented
-    x = x if low is None else torch.where(x < low, low, x)
-    return x if high is None else torch.where(x > high, high, x)
+    x = x if low is None else _maximum(x, low, torch.gt, _share_at_a_bound())
+    return x if high is None else _maximum(x, high, torch.lt, _share_at_a_bound())
 
 
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
