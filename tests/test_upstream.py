@@ -22,7 +22,7 @@ NAMES = """
     torch.distributed.distributed_c10d._get_default_store  torch.distributed._broadcast_coalesced
     torch._C._disabled_torch_function_impl  torch._C._current_graph_task_id  torch._C._will_engine_execute_node
     torch._C._len_torch_function_stack  torch._C._are_functorch_transforms_active  torch._C._get_tracing_state
-    torch.overrides._pop_mode  torch.overrides._push_mode  torch.utils._device.DeviceContext
+    torch._C._pop_torch_function_stack  torch._C._push_on_torch_function_stack  torch.utils._device.DeviceContext
     torch.utils._python_dispatch._push_mode  torch.utils._python_dispatch._pop_mode
     torch.autograd.forward_ad._current_level  torch._decomp.decomposition_table  torch._guards.tracing  torch._inductor
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata

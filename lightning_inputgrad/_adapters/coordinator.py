@@ -92,8 +92,9 @@ class Coordinator(Participant):
 
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         self.rendezvous.advance()
-        with replaced(self, "_place", f" in batch {index} of loader {loader}"):
-            proceed(batch, index, loader, iterator)
+        self._place = f" in batch {index} of loader {loader}"
+        proceed(batch, index, loader, iterator)
+        self._place = ""
         self.rendezvous.advance()
 
     @contextmanager

@@ -28,7 +28,7 @@ callbacks. So for one Trainer call, each method below is patched once, on that T
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -69,14 +69,13 @@ def attach(trainer: Trainer, participants: Sequence[Participant]) -> None:
     for seam, (owner, method) in lightning_private.seams(trainer, stage_of(trainer)).items():
         wrappers = [wrapper for own in participants if (wrapper := getattr(own, f"around_{seam}", None))]
         if wrappers:
-            stack.enter_context(patched(owner, method, partial(_call_through, wrappers)))
+            chain = reduce(lambda proceed, wrapper: partial(wrapper, proceed), wrappers[::-1], getattr(owner, method))
+            stack.enter_context(patched(owner, method, partial(_call, chain)))
 
 
 def detach(trainer: Trainer) -> None:
     _attached.pop(trainer, ExitStack()).close()
 
 
-def _call_through(wrappers: Sequence[Proceed], proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
-    for wrapper in reversed(wrappers):
-        proceed = partial(wrapper, proceed)
-    return proceed(*args, **kwargs)
+def _call(chain: Proceed, _: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    return chain(*args, **kwargs)  # which ends in the original already

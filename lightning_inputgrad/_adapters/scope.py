@@ -1,6 +1,7 @@
 """Input derivatives for each evaluation: the one implementation behind callback and strategy."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,13 @@ from lightning_inputgrad._core.mode import input_gradients, lacks_graph, remembe
 from lightning_inputgrad._core.outputs import KeptOutputs
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.patching import replaced
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_HARMLESS_MODULES = tuple(
+    f"{package}.{module}"
+    for package in ("pytorch_lightning", "lightning.pytorch")
+    for module in ("core.hooks", "callbacks.callback", "callbacks.progress.tqdm_progress")
+)
 
 
 def check_options(trainer: Trainer) -> None:
@@ -35,6 +43,15 @@ def metrics_of(trainer: Any) -> dict[str, Metric]:
     return find_metrics(owners)
 
 
+def _has_batch_hooks(trainer: Any, stage: str) -> bool:
+    """Whether code other than Lightning's empty defaults and progress bars runs around a step."""
+    prefix = "on_validation" if stage == "validate" else f"on_{stage}"
+    names = f"{prefix}_batch_start", f"{prefix}_batch_end", *_TRANSFER_HOOKS
+    owners = trainer.lightning_module, trainer.datamodule, *trainer.callbacks
+    hooks = (getattr(owner, name) for owner in owners for name in names if hasattr(owner, name))
+    return not all(getattr(hook, "__module__", None) in _HARMLESS_MODULES for hook in hooks)
+
+
 class Scope(Participant):
     """Freezes the parameters and keeps grad mode on, from the start of a run until its ``on_*_end`` hooks."""
 
@@ -45,7 +62,7 @@ class Scope(Participant):
         self._view: HookView | None = None
         self._marker, self._outputs = InputMarker(options.inputs), KeptOutputs()
         self._graphs: GraphReleaser | None = None
-        self._is_running = False
+        self._is_running = self._has_batch_hooks = False
         self._unmarked_loader: int | None = None
 
     def around_run(self, proceed: Proceed) -> Any:
@@ -88,7 +105,12 @@ class Scope(Participant):
             return proceed(*args, **kwargs)
 
     # A step or a signal handler may save a checkpoint too.
-    around_start_hooks = around_epoch_end = around_checkpoint = _as_hook
+    around_epoch_end = around_checkpoint = _as_hook
+
+    def around_start_hooks(self, proceed: Proceed) -> None:
+        self._as_hook(proceed)
+        # Most programs have none, and are spared the view in each batch.
+        self._has_batch_hooks = _has_batch_hooks(self.trainer, self.stage)
 
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         if iterator is not None and self._options.inputs:
@@ -99,7 +121,8 @@ class Scope(Participant):
         self._unmarked_loader = loader if self._options.inputs else None
         torch.set_grad_enabled(True)  # a hook may have turned it off by hand
         try:
-            self._as_hook(proceed, apart_from_data_set(batch), index, loader, iterator)
+            run = partial(self._as_hook, proceed) if self._has_batch_hooks else proceed
+            run(apart_from_data_set(batch), index, loader, iterator)
         except RuntimeError as error:
             if self._marker.complaint and lacks_graph(error):
                 raise ValueError(self._marker.complaint) from error
@@ -117,6 +140,8 @@ class Scope(Participant):
         return self._marker.mark(batch, loader, lightning_private.combined(self.loop).in_sequence)
 
     def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_batch_hooks:
+            return proceed(*args, **kwargs)
         with HookView.hidden():
             output = proceed(*args, **kwargs)
             self._outputs.watch(output)

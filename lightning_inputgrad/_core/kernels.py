@@ -58,10 +58,10 @@ def _refusing_compiled(outputs: tuple) -> Iterator[None]:
         return tuple(refusing_derivative(message, gradient, *tensors) for gradient in gradients)
 
     with ExitStack() as hooks:
-        for node in nodes_behind(*tensors) if torch_private.has_compiled_backward() else ():
+        for node in nodes_behind(*tensors):
             if type(node).__name__ == torch_private.COMPILED_NODE:
                 hooks.enter_context(node.register_hook(refuse))
         yield
 
 
-_GUARDED_COMPILED_CODE = SharedSetting(partial(torch_private.around_recorded_backward, _refusing_compiled))
+_GUARDED_COMPILED_CODE = SharedSetting(partial(torch_private.around_compiled_backward, _refusing_compiled))

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from types import FrameType
 from typing import Any, NamedTuple
@@ -83,17 +83,24 @@ def saved(node: Any, *names: str) -> list[Any]:
 
 def has_compiled_backward() -> bool:
     """Whether ``torch.compile`` has made a backward pass in this process."""
+    kinds = BackwardCFunction.__subclasses__()
+    return _has_compiled_kind(len(kinds), kinds[-1])
+
+
+@lru_cache(1)
+def _has_compiled_kind(count: int, newest: type) -> bool:
+    """There are hundreds of kinds, so they are searched again only when the arguments show a change."""
     return any(kind.__name__ == COMPILED_NODE for kind in BackwardCFunction.__subclasses__())
 
 
 @contextmanager
-def around_recorded_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
-    """Enter ``context(outputs)`` for each backward pass with ``create_graph=True``, however it was started."""
+def around_compiled_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
+    """Enter ``context(outputs)`` for each backward pass with ``create_graph=True`` that may meet compiled code."""
     stock = torch.autograd._engine_run_backward
 
     @torch.compiler.disable
     def run(outputs: tuple, gradients: tuple, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        if not create_graph:
+        if not create_graph or not has_compiled_backward():
             return stock(outputs, gradients, retain_graph, create_graph, *args, **kwargs)
         with context(outputs):
             return stock(outputs, gradients, retain_graph, create_graph, *args, **kwargs)
@@ -143,13 +150,17 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
     It goes beneath the user's modes, which may be entered in one hook and left in another. Torch's default device
     insists on the very bottom.
     """
-    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
-    previous = next((own for own in stack if isinstance(own, kind)), None)
-    stack = [own for own in stack if own is not previous]
+    stack: list[Any] = []
+    previous = None
+    for _ in range(torch._C._len_torch_function_stack()):
+        if isinstance(own := torch._C._pop_torch_function_stack(), kind):
+            previous = own
+        else:
+            stack.insert(0, own)
     if mode is not None:
         stack.insert(bool(stack) and isinstance(stack[0], DeviceContext), mode)
     for own in stack:
-        torch.overrides._push_mode(own)
+        torch._C._push_on_torch_function_stack(own)
     return previous
 
 

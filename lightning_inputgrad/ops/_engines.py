@@ -17,7 +17,7 @@ from lightning_inputgrad._utils.patching import SharedSetting, replaced
 from lightning_inputgrad.ops._checks import check_flags
 from lightning_inputgrad.ops._forward import fusing
 from lightning_inputgrad.ops._forward.engine import ForwardPass
-from lightning_inputgrad.ops._forward.program import Unsupported
+from lightning_inputgrad.ops._forward.program import Program, Unsupported
 from lightning_inputgrad.ops._forward.tape import record
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
 from lightning_inputgrad.ops._setbacks import setback_of
@@ -30,6 +30,8 @@ RowFunction = Callable[[Tensor], Tensor]
 LEAST_FORWARD_WORK = 6000
 # Without a graph to keep, a forward pass is cheaper than one of autograd, and needs far less memory.
 _EVALUATION_ALLOWANCE = 1.5
+# Where it saves no pass, that repays the recording only once a layer's result has this many entries.
+_LEAST_EVEN_ENTRIES = 100_000
 
 
 class Cost(NamedTuple):
@@ -101,12 +103,14 @@ def _forward_pass(fn: RowFunction, x: Tensor, cost: Cost, allow_graph: bool, fus
     with _DIFFERENTIABLE_CODE:
         program = record(fn, x)
     trains = allow_graph and program.has_trainable_constants
-    if not _pays(cost, program.output.shape[1], trains):
+    if not _pays(cost, program, trains):
         program.rewind_generator()
-        raise Unsupported("It is quicker for so many inputs and so few outputs")
+        raise Unsupported("It is quicker for so few outputs or rows")
     return ForwardPass(program, x, trains or (allow_graph and x.requires_grad), fused)
 
 
-def _pays(cost: Cost, outputs: int, trains: bool) -> bool:
-    autograd_passes = 1 + cost.backward_passes * (outputs if cost.per_output else 1)
+def _pays(cost: Cost, program: Program, trains: bool) -> bool:
+    autograd_passes = 1 + cost.backward_passes * (program.output.shape[1] if cost.per_output else 1)
+    if not trains and cost.streams >= autograd_passes and program.rows * program.widest_row < _LEAST_EVEN_ENTRIES:
+        return False
     return cost.streams <= autograd_passes * (1 if trains else _EVALUATION_ALLOWANCE)

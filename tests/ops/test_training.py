@@ -1,5 +1,7 @@
 """Results of the forward path behave as autograd's do."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 from lightning_inputgrad import ops
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward import fusing, pointwise, replay
-from tests.ops.oracle import forward_only, rows, stock_laplacian, stock_partial
+from tests.ops.oracle import fallbacks, forward_only, rows, stock_laplacian, stock_partial
 
 
 class Skipping(nn.Module):
@@ -156,3 +158,22 @@ def test_fused_says_that_there_is_no_compiler(count, monkeypatch):
         ops.laplacian(torch.tanh, rows(count), fused=True)
     torch_private.missing_compiler.cache_clear()
     assert_close(ops.laplacian(torch.sin, rows(count)), -rows(count).sin())
+
+
+@pytest.mark.parametrize(
+    ("operator", "trains", "count", "is_forward"),
+    [
+        (ops.laplacian, True, 1500, True),
+        (ops.laplacian, False, 1500, True),
+        (ops.laplacian, True, 1499, False),
+        (ops.jacobian, True, 4000, False),
+        (partial(ops.partials, wanted=[(1,), (0, 0)]), True, 1500, True),
+        (partial(ops.partials, wanted=[(1,), (0, 0)]), False, 1500, False),
+        (partial(ops.partials, wanted=[(1,), (0, 0)]), False, 4000, True),
+    ],
+)
+def test_choice_of_engine(operator, trains, count, is_forward, monkeypatch):
+    monkeypatch.undo()  # the real thresholds
+    with fallbacks() as reasons:
+        operator(Skipping(width=32).requires_grad_(trains), rows(count))
+    assert (reasons == []) == is_forward

@@ -22,6 +22,7 @@ HOOKS = [
     "on_test_model_eval",
     "on_test_start",
     "on_test_epoch_start",
+    "on_before_batch_transfer",
     "on_test_batch_start",
     "on_test_batch_end",
     "on_test_epoch_end",
@@ -50,12 +51,13 @@ def saved_and_loaded(net):
 def test_hook_reads_copies_and_sets_the_users_flags(pl, hook):
     seen = []
 
-    def look(self, *_):
+    def look(self, batch=None, *_):
         if not seen:
             copies = self.net, copy.deepcopy(self.net), pickle.loads(pickle.dumps(self.net)), saved_and_loaded(self.net)
             seen.extend(map(flags, copies))
             self.net.head.weight.requires_grad = False
             self.net.head.bias.requires_grad_()
+        return batch
 
     run(pl, model := half_frozen(pl, **{hook: look}))
     assert seen == [OWN_FLAGS] * 4
