@@ -83,7 +83,7 @@ def saved(node: Any, *names: str) -> list[Any]:
 
 def has_compiled_backward() -> bool:
     """Whether ``torch.compile`` has made a backward pass in this process."""
-    kinds = BackwardCFunction.__subclasses__()
+    kinds: list[Any] = BackwardCFunction.__subclasses__()
     return _has_compiled_kind(len(kinds), kinds[-1])
 
 
