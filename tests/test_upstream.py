@@ -26,7 +26,7 @@ NAMES = """
     torch.utils._python_dispatch._push_mode  torch.utils._python_dispatch._pop_mode
     torch.autograd.forward_ad._current_level  torch._decomp.decomposition_table  torch._guards.tracing  torch._inductor
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
-    torch._C._functorch.is_legacy_batchedtensor  torch._C._is_fwd_grad_enabled
+    torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled
     torch._C._is_any_autocast_enabled  operation._schema  operation._overloadname
     module._modules  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2

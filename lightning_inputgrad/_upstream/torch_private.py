@@ -123,8 +123,7 @@ def is_in_custom_forward() -> bool:
 
 def is_batched(tensor: Tensor | None) -> bool:
     """Whether it stands for many tensors, as under ``vmap`` or ``is_grads_batched=True``."""
-    checks = torch._C._functorch.is_batchedtensor, torch._C._functorch.is_legacy_batchedtensor
-    return tensor is not None and any(check(tensor) for check in checks)
+    return tensor is not None and "Batched" in str(torch._C._dispatch_keys(tensor))
 
 
 def is_in_backward() -> bool:
