@@ -43,7 +43,7 @@ def kernel(
         if length < 2 or (device.type != "cpu" and any(own.data_ptr() % 16 or length % 4 for own in stacks)):
             rule(slopes, streams, *stacks)
         else:
-            compiled([part for stack in stacks for part in stack.view(count, -1).unbind()])
+            compiled([length, *(part for stack in stacks for part in stack.unbind())])
 
     return run
 
@@ -57,16 +57,13 @@ def _quick_tanh(v: Tensor) -> Tensor:
 
     Lambert's continued fraction gives ``tanh(v / 2) = p / q``, and doubling the angle shrinks its error.
     """
-    size = v.abs()
-    half = torch.where(size > 9.5, 9.5, size) * 0.5
+    half = v.clamp(-9.5, 9.5) * 0.5
     square = half * half
     p = half * (135135 + square * (17325 + square * (378 + square)))
     q = 135135 + square * (62370 + square * (3150 + square * 28))
-    # Near 1 it is the distance from 1 that can be computed well.
-    is_large, gap = size > 0.8, q - p
-    ratio = torch.where(is_large, gap * gap, 2 * p * q) / (p * p + q * q)
-    magnitude = torch.where(is_large, 1 - ratio, ratio)
-    return torch.where(v < 0, -magnitude, magnitude)
+    # The divisor is p * p + q * q. In this form the rounding of `twice` cancels near 1, and the result stays below it.
+    twice, gap = 2 * p * q, q - p.abs()
+    return twice / (twice.abs() + gap * gap)
 
 
 _QUICK_TANH = replace(TANH, function=_quick_tanh)
