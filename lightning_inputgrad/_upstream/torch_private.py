@@ -12,6 +12,7 @@ import torch
 import torch._decomp
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
@@ -226,6 +227,31 @@ def is_transformed() -> bool:
     """Whether ``torch.func``, forward-mode autograd or a tracer is at work."""
     is_dual = torch.autograd.forward_ad._current_level >= 0
     return is_dual or torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+
+
+# Each of torch's attention kernels: how to read its switch, how to set it, and whether it has a second derivative.
+_ATTENTION_SWITCHES = [
+    (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"), name == "math")
+    for name in ("cudnn", "flash", "math", "mem_efficient", "overrideable")
+    if hasattr(torch._C, f"_set_sdp_use_{name}")
+]
+# Torch can suspend its compiler from 2.6 on.
+_EAGER = eval_frame.DynamoStance("force_eager") if hasattr(torch.compiler, "set_stance") else None
+
+
+@contextmanager
+def twice_differentiable_code() -> Iterator[None]:
+    """``set_stance("force_eager")`` and ``sdpa_kernel(MATH)``, which would add a tenth to a call on few rows."""
+    changed = [(write, wanted) for read, write, wanted in _ATTENTION_SWITCHES if read() != wanted]
+    for write, wanted in changed:
+        write(wanted)
+    stance, eval_frame._stance = getattr(eval_frame, "_stance", None), _EAGER  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        eval_frame._stance = stance  # type: ignore[assignment]
+        for write, wanted in changed:
+            write(not wanted)
 
 
 # --- The compiler ---

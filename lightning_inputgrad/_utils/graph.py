@@ -50,22 +50,22 @@ def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, derivative: Tensor, value: Tensor, x: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return derivative.clone()
+        return tuple([own.clone(memory_format=torch.contiguous_format) for own in derivatives])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return gradient, None, None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *gradients
 
 
-def tied(derivative: Tensor, value: Tensor, x: Tensor) -> Tensor:
-    """Link a derivative to the graphs of ``value`` and ``x``, without sending them any gradient.
+def tied(value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
+    """Copies of the ``derivatives`` that are linked to the graphs of ``value`` and ``x``, but send them no gradient.
 
     A constant slope can then be told from an unrelated tensor. And DDP hears from the parameters that only the value
     uses, such as the last bias, which it would otherwise wait for.
     """
-    return _Tie.apply(derivative, value, x)
+    return _Tie.apply(value, x, *derivatives)
 
 
 class _Refusal(torch.autograd.Function):

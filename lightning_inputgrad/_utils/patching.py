@@ -1,9 +1,8 @@
 """Temporary changes to single objects, where upstream offers no hook. Classes are never changed."""
 
-import contextvars
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -52,18 +51,17 @@ class SharedSetting:
     """A process-wide setting that lasts from the first entry to the last exit, in whichever threads those happen."""
 
     def __init__(self, setting: Callable[[], AbstractContextManager]) -> None:
-        self._setting, self._lock, self._users, self._undo = setting, threading.Lock(), 0, ExitStack()
+        self._setting, self._lock, self._users = setting, threading.Lock(), 0
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                # A context variable that the setting uses can be reset only in the context that set it.
-                self._context = contextvars.copy_context()
-                self._context.run(self._undo.enter_context, self._setting())
+                self._active = self._setting()
+                self._active.__enter__()
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._context.run(self._undo.close)
+                self._active.__exit__(None, None, None)

@@ -35,7 +35,7 @@ def check_rows(x: Tensor) -> None:
 
 def check_output(value: Tensor, x: Tensor) -> None:
     check_floating("fn(x)", value, may_be_complex=True)
-    if value.ndim != 2 or len(value) != len(x) or not value.shape[1]:
+    if value.ndim != 2 or value.shape[0] != x.shape[0] or not value.shape[1]:
         raise ValueError(
             f"Expected `fn(x)` of shape (N, C) with N = {len(x)}, but got {tuple(value.shape)}. Return one row for "
             "each row of `x`; a single column needs `.unsqueeze(1)`."
@@ -66,7 +66,7 @@ def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, x: Te
     """Each entry as sorted columns."""
     check_rows(x)
     width = x.shape[1]
-    if names is not None and (len(set(names)) != len(names) or [len(name) for name in names] != [1] * width):
+    if names is not None and (len(set(names)) != len(names) or list(map(len, names)) != [1] * width):
         raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
     entries = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else []
     if not entries:
@@ -80,9 +80,10 @@ def _parse_entry(entry: Any, names: str | Sequence[str] | None, width: int) -> l
             raise ValueError(
                 f"`wanted` holds the string {entry!r}. Pass `names`, such as names='xt', to spell columns."
             )
-        for letter in set(entry) - set(names):
-            raise ValueError(f"`wanted` holds {entry!r}, but {letter!r} is not among the names {names!r}.")
-        return [names.index(letter) for letter in entry]
+        for letter in entry:
+            if letter not in names:
+                raise ValueError(f"`wanted` holds {entry!r}, but {letter!r} is not among the names {names!r}.")
+        return list(map(names.index, entry))
     message = (
         f"Expected each entry of `wanted` to be a tuple of columns of `x`, from 0 to {width - 1}, but got {entry!r}. "
         "A first derivative is written (0,)."

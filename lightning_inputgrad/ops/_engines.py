@@ -2,18 +2,16 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import is_recording
-from lightning_inputgrad._utils.patching import SharedSetting, replaced
+from lightning_inputgrad._utils.patching import SharedSetting
 from lightning_inputgrad.ops._checks import check_flags
 from lightning_inputgrad.ops._forward import fusing
 from lightning_inputgrad.ops._forward.engine import ForwardPass
@@ -46,18 +44,21 @@ class Cost(NamedTuple):
     obstacle: str | None = None
 
 
-@contextmanager
-def _differentiable_code() -> Iterator[None]:
-    # Neither compiled code nor fused attention has a second derivative. Torch can suspend the first from 2.6 on.
-    with getattr(torch.compiler, "set_stance", nullcontext)("force_eager"), sdpa_kernel(SDPBackend.MATH):
-        yield
-
-
 class _Nesting(threading.local):
-    is_inside = False
+    """How many calls of an operator this thread is inside."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
 
 
-_DIFFERENTIABLE_CODE, _nesting = SharedSetting(_differentiable_code), _Nesting()
+_nesting = _Nesting()
+# Neither compiled code nor fused attention has a second derivative.
+_DIFFERENTIABLE_CODE = SharedSetting(torch_private.twice_differentiable_code)
 
 
 def run(
@@ -69,7 +70,7 @@ def run(
         fusing.check_compiler(x.device)
     allow_graph = is_recording() if create_graph is None else create_graph
     obstacle = cost.obstacle or _obstacle(fn, x, cost)
-    with torch.inference_mode(False), torch.enable_grad(), replaced(_nesting, "is_inside", True):
+    with torch.inference_mode(False), _nesting:  # the first turns grad mode on too
         if obstacle is None:
             setback = setback_of(fn, (cost, allow_graph))
             if (obstacle := setback.obstacle()) is None:
@@ -86,9 +87,9 @@ def run(
 
 
 def _obstacle(fn: RowFunction, x: Tensor, cost: Cost) -> str | None:
-    if len(x) * (1 + cost.directions) < LEAST_FORWARD_WORK:
+    if x.shape[0] * (1 + cost.directions) < LEAST_FORWARD_WORK:
         return "There are too few rows to repay recording `fn`"
-    if _nesting.is_inside or torch_private.is_transformed():
+    if _nesting.depth or torch_private.is_transformed():
         return "The result is about to be differentiated or transformed"
     if type(x) not in (Tensor, nn.Parameter):
         return "`x` is a tensor subclass"

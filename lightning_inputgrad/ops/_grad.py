@@ -80,5 +80,5 @@ def _real_grad(y: Tensor, inputs: list, create_graph: bool) -> tuple[Tensor, ...
                 "`detach()` and `torch.no_grad()` between the two also cut the graph."
             )
         gradient = torch.zeros_like(x) if gradient is None else gradient
-        results.append(tied(gradient, y, x) if create_graph else gradient.detach())
+        results.append(tied(y, x, gradient)[0] if create_graph else gradient.detach())
     return tuple(results)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_inputgrad.ops._checks import Dims, check_probes, check_rows, parse_dims, parse_wanted
 from lightning_inputgrad.ops._engines import Cost, RowFunction, run
 from lightning_inputgrad.ops._forward.streams import Index, closure
-from lightning_inputgrad.ops._reverse.autograd import ReversePass
+from lightning_inputgrad.ops._reverse.autograd import ReversePass, backward_passes
 
 _HIGHEST_FORWARD_ORDER = 4
 # The streams of a Hessian grow as the square of this.
@@ -143,7 +143,7 @@ def partials(
 @lru_cache(256)
 def _cost_of(indices: tuple[Index, ...]) -> Cost:
     # Each level of nesting doubles the graph that autograd walks.
-    passes = sum(2 ** len(prefix) for prefix in {index[:length] for index in indices for length in range(len(index))})
+    passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
     if not 0 < max(map(len, indices)) <= _HIGHEST_FORWARD_ORDER:
         return Cost(0, 0, passes, obstacle=f"Only orders from 1 to {_HIGHEST_FORWARD_ORDER} are carried forward")
     streams = len(closure(indices))

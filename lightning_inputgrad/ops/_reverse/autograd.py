@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -35,49 +35,49 @@ class ReversePass:
         nodes = list(nodes_behind(self._y))
         self._custom_nodes = [node for node in nodes if isinstance(node, BackwardCFunction)]
         if allow_graph and not self._keep_graph:
-            leaves = [self._y] if self._y.is_leaf else [node.variable for node in nodes if hasattr(node, "variable")]
+            leaves = [self._y] if self._y.is_leaf else (node.variable for node in nodes if hasattr(node, "variable"))
             self._keep_graph = any(leaf.requires_grad and leaf is not self._x for leaf in leaves)
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         with without_autocast(self._x.device):
             slopes = list(self._slopes(again=True))
-            return self._plain_value(), self._finish(slopes), self._finish([self._trace(own, dims) for own in slopes])
+            traces = [self._trace(own, dims) for own in slopes]
+            return self._plain_value(), *self._finish(_stacked(slopes), _stacked(traces))  # type: ignore[return-value]
 
     def laplacian(self, along: Sequence[int] | Tensor) -> Tensor:
         with without_autocast(self._x.device):
-            return self._finish([self._trace(slope, along) for slope in self._slopes(again=True)])
+            return self._finish(_stacked([self._trace(slope, along) for slope in self._slopes(again=True)]))[0]
 
     def divergence(self, along: Sequence[int] | Tensor) -> Tensor:
         check_square(self._value.shape[1], self._x)
         parts = (self._y[:, 0::2], self._y[:, 1::2]) if self._value.is_complex() else (self._y,)
         with without_autocast(self._x.device), self._guarded(self._keep_graph):
-            return self._finish([self._trace(part, along) for part in parts]).squeeze(1)
+            return self._finish(_stacked([self._trace(part, along) for part in parts]))[0].squeeze(1)
 
     def jacobian(self) -> Tensor:
         with without_autocast(self._x.device):
-            return self._finish(list(self._slopes(again=False)))
+            return self._finish(_stacked(list(self._slopes(again=False))))[0]
 
     def hessian(self) -> Tensor:
         columns = range(self._x.shape[1])
         with without_autocast(self._x.device):
             slopes = self._slopes(again=True)
-            return self._finish([torch.stack([self._pull(own, dim) for dim in columns], 1) for own in slopes])
+            return self._finish(_stacked([_stacked([self._pull(own, dim) for dim in columns]) for own in slopes]))[0]
 
     def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
-        # One backward pass gives a derivative by all columns, so the last column of an index comes free.
-        prefixes = sorted({index[:length] for index in wanted for length in range(len(index))}, key=len)
-        continued = {prefix[:-1] for prefix in prefixes if prefix}
+        passes = backward_passes(tuple(wanted))
         found: list[list[Tensor]] = [[] for _ in wanted]
         with without_autocast(self._x.device):
             for output in range(self._y.shape[1]):
                 gradients: dict[tuple[int, ...], Tensor] = {}
-                for prefix in prefixes:
+                for prefix, again in passes:
                     source, column = (gradients[prefix[:-1]], prefix[-1]) if prefix else (self._y, output)
-                    with self._guarded(not prefix and (self._keep_graph or prefix in continued)):
-                        gradients[prefix] = self._pull(source, column, again=prefix in continued)
+                    with self._guarded(not prefix and (self._keep_graph or again)):
+                        gradients[prefix] = self._pull(source, column, again)
                 for index, columns in zip(wanted, found, strict=True):
-                    columns += [gradients[index[:-1]][:, index[-1]]] if index else []
-        return tuple(self._finish(columns) if columns else self._plain_value() for columns in found)
+                    columns += [gradients[index[:-1]].narrow(1, index[-1], 1)] if index else []
+        results = iter(self._finish(*[own[0] if len(own) == 1 else torch.cat(own, 1) for own in found if own]))
+        return tuple([next(results) if index else self._plain_value() for index in wanted])
 
     def _plain_value(self) -> Tensor:
         return self._value if self._keep_graph else self._value.detach()
@@ -104,6 +104,8 @@ class ReversePass:
         if matrix.requires_grad:
             if isinstance(direction, Tensor):
                 seed = direction.to(matrix.dtype)
+            elif matrix.shape[1] == 1:
+                seed = torch.ones_like(matrix)
             else:
                 seed = torch.zeros_like(matrix)
                 seed.select(1, direction).fill_(1)
@@ -112,8 +114,23 @@ class ReversePass:
             )
         return torch.zeros_like(self._x) if gradient is None else gradient
 
-    def _finish(self, columns: list[Tensor]) -> Tensor:
-        derivative = torch.stack(columns, 1)
+    def _finish(self, *derivatives: Tensor) -> Sequence[Tensor]:
+        """Results with memory of their own, from tensors with an entry for each column of ``_y`` on axis 1."""
         if self._value.is_complex():
-            derivative = torch.complex(derivative[:, 0::2], derivative[:, 1::2])
-        return tied(derivative, self._y, self._x) if self._keep_graph else derivative.detach()
+            derivatives = tuple(torch.complex(own[:, 0::2], own[:, 1::2]) for own in derivatives)
+        if self._keep_graph and derivatives:
+            return tied(self._y, self._x, *derivatives)
+        return [own.detach().clone(memory_format=torch.contiguous_format) for own in derivatives]
+
+
+@lru_cache(256)
+def backward_passes(wanted: tuple[tuple[int, ...], ...]) -> list[tuple[tuple[int, ...], bool]]:
+    """The derivatives whose gradients hold the ``wanted`` ones, each with whether that is differentiated again."""
+    # One backward pass gives a derivative by all columns, so the last column of an index comes free.
+    prefixes = sorted({index[:length] for index in wanted for length in range(len(index))}, key=len)
+    continued = {prefix[:-1] for prefix in prefixes if prefix}
+    return [(prefix, prefix in continued) for prefix in prefixes]
+
+
+def _stacked(columns: list[Tensor]) -> Tensor:
+    return columns[0].unsqueeze(1) if len(columns) == 1 else torch.stack(columns, 1)

@@ -30,7 +30,7 @@ def refusing_opaque(nodes: Iterable[Any], y: Tensor, x: Tensor) -> Iterator[None
 
 def _make_traceable(x: Tensor, incoming: Gradients) -> Gradients:
     # With a graph on the way in, a linear backward keeps it, and so differs from one that records nothing.
-    return tuple(None if gradient is None else tied(gradient, x, x) for gradient in incoming)
+    return tuple(None if gradient is None else tied(x, x, gradient)[0] for gradient in incoming)
 
 
 def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradients) -> Gradients:
