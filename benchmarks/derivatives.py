@@ -14,6 +14,7 @@ from problems import HEADLINE, LAPLACIANS, Problem, Residual, Sin, Size, nested_
 from torch import Tensor, nn
 
 from lightning_inputgrad import InputGradCallback, ops
+from lightning_inputgrad.ops._forward import products
 
 MODES = {"Evaluation": False, "Training": True}
 
@@ -33,12 +34,15 @@ def speedup(problem: Problem, trainable: bool, rounds: int) -> str:
 
 def products_alone(net: nn.Sequential, x: Tensor, streams: int) -> None:
     """The matrix products of forward propagation, on data that stays in the cache. Training has three times as many."""
-    total = len(x) * streams * (3 if net[0].weight.requires_grad else 1)
+    rows = 512 if x.is_cpu else len(x)
+    method = products.Method.ONEDNN if products.prefers_onednn(x.device, x.dtype) else products.Method.PLAIN
     for layer in net[::2]:
-        rows, weight = min(total, 2048 if x.is_cpu else total), layer.weight.detach().T.contiguous()
-        source, target = x.new_ones(rows, layer.in_features), x.new_empty(rows, layer.out_features)
-        for _ in range(total // rows):
-            torch.mm(source, weight, out=target)
+        jet, matrix = x.new_ones(streams, rows, layer.in_features), layer.weight.detach().T.contiguous()
+        for _ in range(len(x) // rows):
+            result = products.times_matrix(jet, matrix, method)
+            if layer.weight.requires_grad:
+                products.times_matrix(result, matrix.T, method)
+                products.matrix_gradient(jet, result)
 
 
 def time_compilation() -> None:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad.ops._forward import replay
+from lightning_inputgrad.ops._forward import chunks
 from tests.ops.oracle import ROWS, check_adjoint, forward_only, rows, stock_jacobian, stock_laplacian, stock_partial
 
 COUNTS = pytest.mark.parametrize("count", [0, 4, ROWS])
@@ -114,7 +114,7 @@ def test_grad_by_several_tensors_takes_one_pass():
 
 @pytest.mark.parametrize("operator", [ops.laplacian, ops.divergence])
 def test_probes_are_unbiased_and_the_same_on_both_engines(operator, monkeypatch):
-    monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**18)
+    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**18)
     net, x = mlp(outputs=3), rows(1).expand(4000, 3)
     torch.manual_seed(0)
     with forward_only():

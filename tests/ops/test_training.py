@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad.ops._forward import fusing, pointwise, replay
+from lightning_inputgrad.ops._forward import chunks, fusing, pointwise
 from tests.ops.oracle import fallbacks, forward_only, rows, stock_laplacian, stock_partial
 
 
@@ -115,7 +115,7 @@ def test_lbfgs_takes_autograds_steps():
 
 
 def test_long_chunks_with_the_rows_last(monkeypatch):
-    monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**17)
+    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**17)
     model, x = Skipping(nn.SiLU).requires_grad_(False), rows(1000)
     with forward_only():
         assert_close(ops.laplacian(model, x), stock_laplacian(model, x).detach())
@@ -131,7 +131,7 @@ def test_replay_never_reads_a_number_back():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_fused_compiles_once_and_is_as_exact_as_float32(device, monkeypatch):
-    monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**17)
+    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**17)
     fusing.kernel.cache_clear()
     for width, count, scale in [(8, 1000, 1), (13, 77, 1e-3), (5, 300, 5)]:
         exact, x = Skipping(width=width), scale * rows(count)
@@ -143,11 +143,6 @@ def test_fused_compiles_once_and_is_as_exact_as_float32(device, monkeypatch):
         assert_close([got, evaluated], [expected.to(got)] * 2, rtol=1e-5, atol=3e-7)
         assert_close(gradients(got, model.net[0].weight)[0], gradients(expected, exact.net[0].weight)[0].to(got))
     assert fusing.kernel.cache_info().misses == 2
-
-
-def test_quick_tanh_is_exact_in_float32():
-    v = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 30, 1001), torch.tensor([torch.nan])])
-    assert_close(fusing._quick_tanh(v).double(), v.double().tanh(), rtol=3 * torch.finfo().eps, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("count", [2, 60])

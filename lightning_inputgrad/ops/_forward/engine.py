@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._checks import check_square
-from lightning_inputgrad.ops._forward import replay, streams
+from lightning_inputgrad.ops._forward import chunks, streams
 from lightning_inputgrad.ops._forward.node import propagate
 from lightning_inputgrad.ops._forward.program import Program, Unsupported
 from lightning_inputgrad.ops._forward.replay import Reading, Replay
@@ -23,8 +23,8 @@ class ForwardPass:
     def __init__(self, program: Program, x: Tensor, with_graph: bool, fused: bool) -> None:
         self._program, self._with_graph, self._fused = program, with_graph, fused
         self._x = x.clone() if x.is_inference() else x
-        direction_bytes = min(len(x), replay.FEWEST_ROWS) * program.widest_row * x.element_size()
-        self._block = max(_BLOCK_CHUNKS * replay.chunk_bytes(x.device) // direction_bytes - 2, 1)
+        direction_bytes = min(len(x), chunks.FEWEST_ROWS) * program.widest_row * x.element_size()
+        self._block = max(_BLOCK_CHUNKS * chunks.chunk_bytes(x.device) // direction_bytes - 2, 1)
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         columns = [*dims, *sorted(set(range(self._x.shape[1])) - set(dims))]

@@ -1,14 +1,13 @@
 """``fused=True``: compiling a pointwise rule into one kernel that serves every width and number of rows."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad.ops._forward.slopes import TANH, Slopes
+from lightning_inputgrad.ops._forward.slopes import Slopes
 from lightning_inputgrad.ops._forward.streams import Streams
 
 # Compile time grows with the streams, and the gain does not.
@@ -46,24 +45,3 @@ def kernel(
             compiled([length, *(part for stack in stacks for part in stack.unbind())])
 
     return run
-
-
-def quickest(slopes: Slopes, x: Tensor) -> Slopes:
-    return _QUICK_TANH if slopes is TANH and x.is_cpu and x.dtype == torch.float32 else slopes
-
-
-def _quick_tanh(v: Tensor) -> Tensor:
-    """As exact as float32 allows, with one division and no call to a library.
-
-    Lambert's continued fraction gives ``tanh(v / 2) = p / q``, and doubling the angle shrinks its error.
-    """
-    half = v.clamp(-9.5, 9.5) * 0.5
-    square = half * half
-    p = half * (135135 + square * (17325 + square * (378 + square)))
-    q = 135135 + square * (62370 + square * (3150 + square * 28))
-    # The divisor is p * p + q * q. In this form the rounding of `twice` cancels near 1, and the result stays below it.
-    twice, gap = 2 * p * q, q - p.abs()
-    return twice / (twice.abs() + gap * gap)
-
-
-_QUICK_TANH = replace(TANH, function=_quick_tanh)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import fusing, jets
+from lightning_inputgrad.ops._forward import fusing, jets, tanh
 from lightning_inputgrad.ops._forward.jets import Jet
 from lightning_inputgrad.ops._forward.slopes import Quadratic, Slopes
 from lightning_inputgrad.ops._forward.streams import Streams
@@ -14,10 +14,11 @@ def apply(slopes: Slopes, streams: Streams, fused: bool, x: Tensor, overwrite: b
         parts = [torch.empty_like(part) for part in x]
         _forward(slopes, streams, list(x), parts)
         return torch.stack(parts)
+    slopes = tanh.quickest(slopes, x, fused)
     if fused:
         out = x if overwrite else x.clone()
         out = out if out.is_contiguous() or out.mT.is_contiguous() else out.contiguous()
-        kernel = fusing.kernel(_forward_in_place, fusing.quickest(slopes, x), streams, x.dtype, x.device, jets=1)
+        kernel = fusing.kernel(_forward_in_place, slopes, streams, x.dtype, x.device, jets=1)
         kernel(out if out.is_contiguous() else out.mT)
     elif isinstance(slopes, Quadratic):
         out = x if overwrite else x.clone()

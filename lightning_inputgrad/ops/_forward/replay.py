@@ -7,23 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import fusing
+from lightning_inputgrad.ops._forward import chunks, fusing
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Setting, Trace
 from lightning_inputgrad.ops._forward.streams import Streams
 
-# The size of the widest jet. A CPU wants it near its cache. A GPU wants few, large kernels.
-CPU_CHUNK_BYTES = 2**20
-GPU_CHUNK_BYTES = 2**27
-# Below this, reading the weights costs more than the cache saves.
-FEWEST_ROWS = _ROW_ALIGNMENT = 16
-_FEWEST_ROWS_LAST = 256
-
 Traces = list[Trace | None]
-
-
-def chunk_bytes(device: torch.device) -> int:
-    return CPU_CHUNK_BYTES * torch.get_num_threads() if device.type == "cpu" else GPU_CHUNK_BYTES
 
 
 class Reading(NamedTuple):
@@ -69,12 +58,7 @@ class Replay:
         self.program, self._directions, self._readings = program, directions, readings
         self.keeps = keeps
         self._setting = Setting(streams, fused and len(streams) <= fusing.MOST_STREAMS)
-        row_bytes = len(streams) * program.widest_row * program.dtype.itemsize
-        # Jets that are kept leave the cache anyway, and a fused kernel passes over them only once.
-        budget = chunk_bytes(program.device) * (2 if fused or keeps else 1)
-        count = math.ceil(program.rows / max(budget // row_bytes, FEWEST_ROWS))
-        size = _ROW_ALIGNMENT * math.ceil(program.rows / count / _ROW_ALIGNMENT)
-        self._chunks = [range(start, min(start + size, program.rows)) for start in range(0, program.rows, size)]
+        self._chunks = chunks.split(program, len(streams), self._setting.fused, keeps)
         self.data = [constant.data(program.device) for constant in program.constants]
 
     def forward(self, x: Tensor, needs: Flags | None) -> tuple[list[Tensor], list[Traces]]:
@@ -82,9 +66,9 @@ class Replay:
         schedule, traces = _Schedule(self.program, needs), []
         empty = x.new_empty(len(self._setting.streams), 0, self.program.output.shape[1])
         results = [x.new_empty(len(x), *own.take(empty, self._directions[:, :0]).shape[1:]) for own in self._readings]
-        setting = self._setting._replace(rows_last=needs is None and len(self._chunks[0]) >= _FEWEST_ROWS_LAST)
         with torch.inference_mode(needs is None), torch.no_grad():  # the first skips the bookkeeping for views
-            for rows in self._chunks:
+            for rows, evaluation, training in self._chunks:
+                setting = self._setting._replace(method=evaluation if needs is None else training)
                 jet, trace = self._run(setting, schedule, rows, x, self.data)
                 traces += [trace] * (needs is not None)
                 for result, reading in zip(results, self._readings, strict=True):
@@ -103,12 +87,13 @@ class Replay:
         wanted = schedule.wanted(min((reading.order(streams) for reading, _ in used), default=math.inf))
         sources = [program.values[0], *(constant.value for constant in program.constants)]
         totals: dict[int, Tensor] = {}
-        for number, rows in enumerate(self._chunks):
-            trace = traces[number] if traces else self._run(self._setting, schedule, rows, x, self.data)[1]
+        for number, (rows, _, method) in enumerate(self._chunks):
+            setting = self._setting._replace(method=method)
+            trace = traces[number] if traces else self._run(setting, schedule, rows, x, self.data)[1]
             seed = x.new_zeros(len(streams), len(rows), program.output.shape[1])
             for reading, gradient in used:
                 reading.put(seed, self._directions_of(rows), gradient[rows.start : rows.stop])
-            found = self._pull_back(seed, trace, wanted)
+            found = self._pull_back(setting, seed, trace, wanted)
             for slot, part in found.items():
                 value = program.values[slot]
                 if value.axis is None:
@@ -156,16 +141,14 @@ class Replay:
                 del slots[slot]
         return slots[program.output.slot], traces
 
-    def _pull_back(self, seed: Tensor, traces: Traces, wanted: list[Flags]) -> dict[int, Tensor]:
+    def _pull_back(self, setting: Setting, seed: Tensor, traces: Traces, wanted: list[Flags]) -> dict[int, Tensor]:
         gradients = {self.program.output.slot: seed}
         for (step, reads, writes), trace, flags in zip(
             self.program.instructions[::-1], traces[::-1], wanted[::-1], strict=True
         ):
             gradient = gradients.pop(writes, None)
             if gradient is not None and trace is not None and any(flags):
-                for slot, flag, part in zip(
-                    reads, flags, step.backward(self._setting, gradient, trace, flags), strict=True
-                ):
+                for slot, flag, part in zip(reads, flags, step.backward(setting, gradient, trace, flags), strict=True):
                     if flag and part is not None:
                         gradients[slot] = gradients[slot].add_(part) if slot in gradients else part
         return gradients

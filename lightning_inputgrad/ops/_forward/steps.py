@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import jets, pointwise
+from lightning_inputgrad.ops._forward import jets, pointwise, products
 from lightning_inputgrad.ops._forward.program import Shape, Value
 from lightning_inputgrad.ops._forward.slopes import Quadratic, Slopes
 from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
@@ -26,8 +26,7 @@ RESULT = -1
 class Setting(NamedTuple):
     streams: Streams
     fused: bool
-    # Lay the rows out last in memory. Narrow layers are then much quicker, but the gradients of weights far slower.
-    rows_last: bool = False
+    method: products.Method = products.Method.PLAIN
 
 
 class Trace(NamedTuple):
@@ -183,21 +182,14 @@ class Linear(_Product):
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         rows, matrix, *bias = operands
-        if setting.rows_last:
-            result = torch.bmm(matrix.mT.expand(rows.shape[0], -1, -1), rows.mT).mT
-        else:
-            result = rows @ matrix[0]
+        result = products.times_matrix(rows, matrix[0], setting.method)
         if bias:
             result[:1].add_(bias[0])
         return result
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        of_rows = gradient @ trace.kept[1][0].T if wanted[0] else None
-        of_matrix = None
-        if wanted[1]:
-            rows, flat = trace.kept[0].flatten(0, 1), gradient.flatten(0, 1)
-            # With the thinner factor on the left, a first or last layer is several times as fast.
-            of_matrix = (rows.T @ flat if rows.shape[1] <= flat.shape[1] else (flat.T @ rows).T)[None]
+        of_rows = products.times_matrix(gradient, trace.kept[1][0].T, setting.method) if wanted[0] else None
+        of_matrix = products.matrix_gradient(trace.kept[0], gradient)[None] if wanted[1] else None
         return of_rows, of_matrix, *(gradient[:1].sum(1, keepdim=True) if flag else None for flag in wanted[2:])
 
 
