@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -203,6 +203,24 @@ def test_training_under_ddp():
     net = mlp()
     ops.laplacian(net, rows(8)).square().mean().backward()
     assert_close(on_ranks(_train_on_a_laplacian, 2), [net[0].weight.grad] * 2)
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layer_runs_without_cudnn(kind):
+    rnn, seen = kind(1, 4, batch_first=True).double(), set()
+
+    def fn(x):
+        with torch.autograd.graph.saved_tensors_hooks(note_switch, Tensor.detach):
+            output, _ = rnn(x[..., None])
+        return output[:, -1]
+
+    def note_switch(saved):
+        seen.add(torch.backends.cudnn.enabled)
+        return saved.detach()
+
+    got = ops.hessian(fn, rows(4))
+    assert (seen, torch.backends.cudnn.enabled) == ({False}, True)
+    assert_close(got, stock_hessian(fn, rows(4)))
 
 
 @pytest.mark.gpu

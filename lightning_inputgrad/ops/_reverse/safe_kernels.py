@@ -1,7 +1,7 @@
 """Written-out forms of fused kernels whose higher derivatives are missing or wrong in torch.
 
-Fused attention has no second derivative. The fused normalisations treat their saved statistics as constants from the
-third derivative on, and so in the parameter gradient of a Laplacian.
+Fused attention and cuDNN's RNNs have no second derivative. The fused normalisations treat their saved statistics as
+constants from the third derivative on, and so in the parameter gradient of a Laplacian.
 """
 
 import warnings
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import tensors_in
 from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, nodes_behind
+from lightning_inputgrad._utils.patching import SharedSetting, replaced
 
 
 def _layer_norm(
@@ -72,6 +73,9 @@ class SafeKernels(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _WATCHED:
             return func(*args, **kwargs)
+        if func in _RNNS:
+            with _WITHOUT_CUDNN:
+                return func(*args, **kwargs)
         if func is F.layer_norm or func is torch.layer_norm:
             return _in_place_of(func, _layer_norm, args, kwargs)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
@@ -94,7 +98,10 @@ class SafeKernels(TorchFunctionMode):
 
 
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_WATCHED = {F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats, *_BACKWARD_PASSES}
+_NORMS = (F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats)
+_RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_WATCHED = {*_BACKWARD_PASSES, *_NORMS, *_RNNS}
+_WITHOUT_CUDNN = SharedSetting(partial(replaced, torch.backends.cudnn, "enabled", False))
 
 
 def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:

@@ -1,0 +1,121 @@
+"""The operators on a GPU, against the same calls on a CPU and against stock torch."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from lightning_inputgrad import ops
+from tests.ops.cases import CASES, CONSTANTS, between_curves
+from tests.ops.oracle import forward_only, rows, stock_laplacian
+
+pytestmark = pytest.mark.gpu
+
+
+@contextmanager
+def trainable_constants_on(device):
+    for constant in CONSTANTS:
+        constant.data = constant.data.to(device)
+    try:
+        with torch.device(device):
+            # Autograd remembers the device of a leaf for as long as a graph uses it.
+            yield [constant.requires_grad_() for constant in CONSTANTS]
+    finally:
+        for constant in CONSTANTS:
+            constant.requires_grad_(False).data = constant.data.cpu()
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def mlp(*middle, activation=nn.Tanh):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 7), *middle, activation(), nn.Linear(7, 7), activation(), nn.Linear(7, 1)).cuda()
+
+
+def with_gradients(result, *leaves):
+    return result, torch.autograd.grad(result.square().mean(), leaves, materialize_grads=True)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "recurrent cell"])  # a GPU fuses that one
+def test_rule(name):
+    def on(device, x):
+        with trainable_constants_on(device) as constants, forward_only():
+            found = with_gradients(ops.laplacian(between_curves(CASES[name]), x), x, *constants)
+            return [own.detach().cpu() for own in (found[0], *found[1])]
+
+    assert_close(on("cuda", rows().cuda().requires_grad_()), on("cpu", rows().requires_grad_()))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_training_step_never_waits_for_the_device(fused):
+    model, x = mlp(nn.LayerNorm(7)).double(), rows(1001).cuda()
+    expected = stock_laplacian(model, x).detach()
+    with forward_only():
+        ops.laplacian(model, x, fused=fused).sum().backward()  # compiling may wait
+        with never_waiting():
+            got = ops.laplacian(model, x, fused=fused)
+            got.sum().backward()
+    assert_close(got, expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_training_step_in_a_cuda_graph(fused):
+    model, x, graph = mlp(), rows(1000).float().cuda(), torch.cuda.CUDAGraph()
+
+    def step():
+        return with_gradients(ops.laplacian(model, x, fused=fused), model[0].weight)
+
+    with forward_only():
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            step()
+        with torch.cuda.graph(graph):
+            got = step()
+    x.mul_(2)
+    model[2].weight.detach().mul_(3)
+    graph.replay()
+    assert_close(got, with_gradients(stock_laplacian(model, x), model[0].weight))
+
+
+@pytest.mark.parametrize("count", [4, 1000])
+def test_cudnn_batch_norm_in_eval_mode(count):
+    model = mlp(nn.Unflatten(1, (7, 1, 1)), nn.BatchNorm2d(7), nn.Flatten()).double().eval()
+    x, leaves = rows(count).cuda(), (model[0].weight, model[2].weight)
+    assert_close(*(with_gradients(laplacian(model, x), *leaves) for laplacian in (ops.laplacian, stock_laplacian)))
+
+
+@pytest.mark.parametrize("count", [4, 1000])
+def test_dropout_draws_what_stock_torch_draws(count):
+    model, x, results = mlp(nn.Dropout(0.3)).double(), rows(count).cuda(), []
+    for laplacian in (ops.laplacian, lambda fn, x: sum(own.sum(1, keepdim=True) for own in curvatures(fn, x))):
+        torch.manual_seed(1)
+        results.append((laplacian(model, x), torch.rand(1, device="cuda")))
+    assert_close(*results)
+
+
+def curvatures(fn, x):
+    x = x.detach().requires_grad_()
+    (first,) = torch.autograd.grad(fn(x).sum(), x, create_graph=True)
+    return [torch.autograd.grad(first[:, dim].sum(), x, create_graph=True)[0][:, dim, None] for dim in range(3)]
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("training", [False, True])
+def test_recurrent_layer_has_a_second_derivative(kind, training):
+    rnn = kind(1, 4, batch_first=True).double().train(training)
+
+    def fn(x):
+        return rnn(x[..., None])[0][:, -1]
+
+    expected = stock_laplacian(fn, rows()).detach()
+    rnn.cuda()
+    assert_close(ops.laplacian(fn, rows().cuda()).cpu(), expected)
