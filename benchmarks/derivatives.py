@@ -5,6 +5,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 
 import pytorch_lightning as pl
@@ -14,7 +15,7 @@ from problems import HEADLINE, LAPLACIANS, Problem, Residual, Sin, Size, nested_
 from torch import Tensor, nn
 
 from lightning_inputgrad import InputGradCallback, ops
-from lightning_inputgrad.ops._forward import products
+from lightning_inputgrad.ops._forward import chunks, products, tape
 
 MODES = {"Evaluation": False, "Training": True}
 
@@ -32,17 +33,23 @@ def speedup(problem: Problem, trainable: bool, rounds: int) -> str:
     return f"{ratio(*timed(problem.size, trainable, rounds, problem.nested, problem.ours)):.2f}x"
 
 
-def products_alone(net: nn.Sequential, x: Tensor, streams: int) -> None:
-    """The matrix products of forward propagation, on data that stays in the cache. Training has three times as many."""
-    rows = 512 if x.is_cpu else len(x)
-    method = products.Method.ONEDNN if products.prefers_onednn(x.device, x.dtype) else products.Method.PLAIN
-    for layer in net[::2]:
-        jet, matrix = x.new_ones(streams, rows, layer.in_features), layer.weight.detach().T.contiguous()
-        for _ in range(len(x) // rows):
-            result = products.times_matrix(jet, matrix, method)
-            if layer.weight.requires_grad:
-                products.times_matrix(result, matrix.T, method)
-                products.matrix_gradient(jet, result)
+def products_alone(net: nn.Sequential, x: Tensor, streams: int) -> Callable[[], None]:
+    """Only the matrix products of a fused step, in its chunks, and on data that stays in the cache."""
+    trains = net[0].weight.requires_grad
+    parts = chunks.split(tape.record(net, x), streams, fused=True, keeps=trains)
+    matrices = [layer.weight.detach().T.contiguous() for layer in net[::2]]
+
+    def run() -> None:
+        for rows, evaluation, training in parts:
+            jet, method = x.new_ones(streams, len(rows), x.shape[1]), training if trains else evaluation
+            for matrix in matrices:
+                source, jet = jet, products.times_matrix(jet, matrix, method)
+                if trains:
+                    products.matrix_gradient(source, jet)
+                if trains and matrix is not matrices[0]:
+                    products.times_matrix(jet, matrix.T, method)
+
+    return run
 
 
 def time_compilation() -> None:
@@ -59,7 +66,7 @@ def compare_headline(rounds: int) -> None:
             net, x = problem.size.build(trainable)
             residuals = problem.nested, problem.ours, partial(problem.ours, fused=True)
             runs = {own: partial(step, own, net, x) for own in residuals}
-            runs[products_alone] = partial(products_alone, net, x, problem.size.inputs + 2)
+            runs[products_alone] = products_alone(net, x, problem.size.inputs + 2)
             baseline, *others = interleaved(runs, rounds).values()
             speedups = [f"{ratio(baseline, own):.2f}x" for own in others]
             rows.append([str(problem), f"{statistics.median(baseline) * 1e3:.0f} ms", *speedups])

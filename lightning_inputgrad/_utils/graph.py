@@ -33,13 +33,13 @@ def has_saved_tensor_hooks() -> bool:
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
     """Each node that a backward pass from ``tensors`` could reach."""
     seen = {None, *(tensor.grad_fn for tensor in tensors)}
-    pending: list[Any] = [node for node in seen if node is not None]
-    while pending:
-        yield (node := pending.pop())
+    found: list[Any] = [node for node in seen if node is not None]
+    for node in found:  # grows as we go
+        yield node
         for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
-                pending.append(child)
+                found.append(child)
 
 
 def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:

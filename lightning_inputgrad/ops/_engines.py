@@ -28,11 +28,12 @@ RowFunction = Callable[[Tensor], Tensor]
 LEAST_FORWARD_WORK = 6000
 # Without a graph to keep, a forward pass is cheaper than one of autograd, and needs far less memory.
 _EVALUATION_ALLOWANCE = 1.5
-# Where it saves no pass, that repays the recording only once a layer's result has this many entries.
-_LEAST_EVEN_ENTRIES = 100_000
+# The work of autograd is the entries of a layer's result, times its passes.
+# Where no pass is saved, it takes this much of it to repay the recording.
+_LEAST_EVEN_WORK = 400_000
 # On small layers a GPU waits for Python, and ours takes about as long as this many passes of autograd.
 _PASSES_OF_PYTHON = 10
-# The entries of a layer's result, times autograd's passes, from which the GPU has work enough.
+# From this much work on, the GPU is the one that takes longer.
 _LEAST_GPU_WORK = 2**23
 
 
@@ -116,10 +117,10 @@ def _forward_pass(fn: RowFunction, x: Tensor, cost: Cost, allow_graph: bool, fus
 
 def _pays(cost: Cost, program: Program, trains: bool) -> bool:
     autograd_passes = 1 + cost.backward_passes * (program.output.shape[1] if cost.per_output else 1)
-    entries = program.rows * program.widest_row
-    if not trains and cost.streams >= autograd_passes and entries < _LEAST_EVEN_ENTRIES:
+    work = program.rows * program.widest_row * autograd_passes
+    if not trains and cost.streams >= autograd_passes and work < _LEAST_EVEN_WORK:
         return False
-    waits_for_python = program.device.type not in ("cpu", "meta") and entries * autograd_passes < _LEAST_GPU_WORK
+    waits_for_python = program.device.type not in ("cpu", "meta") and work < _LEAST_GPU_WORK
     # Evaluation goes forward all the same, for its memory.
     if trains and waits_for_python and autograd_passes < _PASSES_OF_PYTHON:
         return False

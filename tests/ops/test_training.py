@@ -183,3 +183,11 @@ def test_choice_of_engine_for_a_gpu(inputs, trains, count, is_forward):
     program = tape.record(nn.Sequential(nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 1)), torch.ones(count, inputs))
     program.device = torch.device("cuda")
     assert _engines._pays(_engines.Cost(inputs, inputs + 2, 1 + 2 * inputs), program, trains) == is_forward
+
+
+def test_divergence_of_many_columns_goes_forward_on_few_rows(monkeypatch):
+    monkeypatch.undo()
+    x = rows(32, 300)
+    with fallbacks() as reasons:
+        assert_close(ops.divergence(torch.sin, x), x.cos().sum(1))
+    assert reasons == []
