@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from typing_extensions import Self
@@ -82,6 +82,13 @@ def saved(node: Any, *names: str) -> list[Any]:
     return [getattr(node, f"_saved_{name}") for name in names]
 
 
+def pull_back(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor | None:
+    """``torch.autograd.grad`` that keeps the graph and allows an unused ``x``, without its slow argument checks."""
+    if has_torch_function((y, x)):
+        return torch.autograd.grad(y, x, seed, retain_graph=True, create_graph=create_graph, allow_unused=True)[0]
+    return torch.autograd._engine_run_backward((y,), (seed,), True, create_graph, (x,), True, accumulate_grad=False)[0]
+
+
 def has_compiled_backward() -> bool:
     """Whether ``torch.compile`` has made a backward pass in this process."""
     kinds: list[Any] = BackwardCFunction.__subclasses__()
@@ -111,6 +118,11 @@ def around_compiled_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
         yield
     finally:
         torch.autograd._engine_run_backward = stock
+
+
+def recording() -> Any:
+    """``torch.inference_mode(False)``, which turns grad mode on too, without its layer of Python."""
+    return torch._C._InferenceMode(False)
 
 
 def is_any_autocast_on() -> bool:
@@ -239,18 +251,18 @@ _ATTENTION_SWITCHES = [
 _EAGER = eval_frame.DynamoStance("force_eager") if hasattr(torch.compiler, "set_stance") else None
 
 
-@contextmanager
-def twice_differentiable_code() -> Iterator[None]:
+class TwiceDifferentiableCode:
     """``set_stance("force_eager")`` and ``sdpa_kernel(MATH)``, which would add a tenth to a call on few rows."""
-    changed = [(write, wanted) for read, write, wanted in _ATTENTION_SWITCHES if read() != wanted]
-    for write, wanted in changed:
-        write(wanted)
-    stance, eval_frame._stance = getattr(eval_frame, "_stance", None), _EAGER  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        eval_frame._stance = stance  # type: ignore[assignment]
-        for write, wanted in changed:
+
+    def __enter__(self) -> None:
+        self.changed = [(write, wanted) for read, write, wanted in _ATTENTION_SWITCHES if read() != wanted]
+        for write, wanted in self.changed:
+            write(wanted)
+        self.stance, eval_frame._stance = getattr(eval_frame, "_stance", None), _EAGER  # type: ignore[assignment]
+
+    def __exit__(self, *_: object) -> None:
+        eval_frame._stance = self.stance  # type: ignore[assignment]
+        for write, wanted in self.changed:
             write(not wanted)
 
 

@@ -1,13 +1,15 @@
 """Checks of what the operators are given."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
 Dims = int | Sequence[int] | None
+Indices = tuple[tuple[int, ...], ...]
 
 
 def check_floating(name: str, value: object, may_be_complex: bool = False) -> None:
@@ -62,16 +64,24 @@ def check_probes(probes: object) -> None:
         raise ValueError(f"Expected `probes` to be a positive number of vectors, or None, but got {probes!r}.")
 
 
-def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, x: Tensor) -> list[tuple[int, ...]]:
+def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, x: Tensor) -> Indices:
     """Each entry as sorted columns."""
     check_rows(x)
-    width = x.shape[1]
-    if names is not None and (len(set(names)) != len(names) or list(map(len, names)) != [1] * width):
-        raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
-    entries = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else []
+    entries = tuple(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else ()
     if not entries:
         raise ValueError(f"Expected `wanted` to be a list such as [(), (0, 0)] or ['', 'xx'], but got {wanted!r}.")
-    return [tuple(sorted(_parse_entry(entry, names, width))) for entry in entries]
+    # Other entries cannot be keys: a list has no hash, and (0.0,) would pass for (0,).
+    is_spelled = {type(names), *map(type, entries)} == {str}
+    return (_parse_spelled if is_spelled else _parse_entries)(entries, names, x.shape[1])
+
+
+def _parse_entries(entries: tuple, names: str | Sequence[str] | None, width: int) -> Indices:
+    if names is not None and (len(set(names)) != len(names) or list(map(len, names)) != [1] * width):
+        raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
+    return tuple([tuple(sorted(_parse_entry(entry, names, width))) for entry in entries])
+
+
+_parse_spelled: Callable[..., Indices] = lru_cache(256)(_parse_entries)
 
 
 def _parse_entry(entry: Any, names: str | Sequence[str] | None, width: int) -> list[int]:

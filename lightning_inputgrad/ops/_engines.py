@@ -63,7 +63,7 @@ class _Nesting(threading.local):
 
 _nesting = _Nesting()
 # Neither compiled code nor fused attention has a second derivative.
-_DIFFERENTIABLE_CODE = SharedSetting(torch_private.twice_differentiable_code)
+_DIFFERENTIABLE_CODE = SharedSetting(torch_private.TwiceDifferentiableCode)
 
 
 def run(
@@ -75,7 +75,7 @@ def run(
         fusing.check_compiler(x.device)
     allow_graph = is_recording() if create_graph is None else create_graph
     obstacle = cost.obstacle or _obstacle(fn, x, cost)
-    with torch.inference_mode(False), _nesting:  # the first turns grad mode on too
+    with torch_private.recording(), _nesting:
         if obstacle is None:
             setback = setback_of(fn, (cost, allow_graph))
             if (obstacle := setback.obstacle()) is None:

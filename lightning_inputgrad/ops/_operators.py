@@ -137,7 +137,7 @@ def partials(
         (1.0, 1.0, 6.0)
     """
     indices = parse_wanted(wanted, names, x)
-    return run(fn, x, lambda engine: engine.partials(indices), _cost_of(tuple(indices)), create_graph, fused)
+    return run(fn, x, lambda engine: engine.partials(indices), _cost_of(indices), create_graph, fused)
 
 
 @lru_cache(256)

@@ -228,3 +228,19 @@ def test_on_a_gpu():
     x = rows().cuda()
     assert_close(ops.laplacian(lambda x: (math.pi * x).sin(), x), -(math.pi**2) * (math.pi * x).sin())
     assert_close(ops.laplacian(mlp().cuda().requires_grad_(False), x).cpu(), ops.laplacian(mlp(), rows()).detach())
+
+
+def test_tensor_subclass_is_asked_for_its_gradients():
+    class Tagged(Tensor):
+        pass
+
+    x = rows(ROWS, 2).as_subclass(Tagged)
+    (slope,) = ops.partials(lambda x: x[:, :1] ** 3, x, [(0,)])
+    assert type(slope) is Tagged
+    assert_close(slope, 3 * x[:, :1] ** 2)
+
+
+def test_value_alone_needs_no_backward_pass():
+    x = rows(ROWS, 2).requires_grad_()
+    (value,) = ops.partials(torch.sin, x, [()])
+    assert_close(torch.autograd.grad(value.sum(), x)[0], x.cos())

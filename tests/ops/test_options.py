@@ -55,6 +55,19 @@ def test_bad_partials(wanted, names, message):
         ops.partials(torch.sin, rows(2, 2), wanted, names)
 
 
+def test_an_earlier_call_of_partials_does_not_change_what_entries_mean():
+    def product(x):
+        return x[:, :1] * x[:, 1:2]
+
+    x = rows(2, 2)
+    for wanted, names, other in [(["x"], "xt", 1), (["x"], "tx", 0), ([[0]], "xt", 1), ([(0,)], "xt", 1)]:
+        assert torch.equal(ops.partials(product, x, wanted, names)[0][:, 0], x[:, other])
+    with pytest.raises(ValueError, match="3 distinct letters"):
+        ops.partials(product, rows(2, 3), ["x"], "xt")
+    with pytest.raises(TypeError, match="tuple of columns"):
+        ops.partials(product, x, [(0.0,)], "xt")
+
+
 @pytest.mark.parametrize("option", [{"probes": 0}, {"probes": 1.5}, {"create_graph": "no"}, {"fused": 1}])
 def test_bad_option(option):
     with pytest.raises((TypeError, ValueError), match=f"Expected `{next(iter(option))}`"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import nodes_behind, tied, without_autocast
 from lightning_inputgrad.ops._checks import check_output, check_square
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
@@ -65,18 +66,15 @@ class ReversePass:
             return self._finish(_stacked([_stacked([self._pull(own, dim) for dim in columns]) for own in slopes]))[0]
 
     def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
-        passes = backward_passes(tuple(wanted))
-        found: list[list[Tensor]] = [[] for _ in wanted]
+        passes, by_output = backward_passes(tuple(wanted)), []
         with without_autocast(self._x.device):
-            for output in range(self._y.shape[1]):
-                gradients: dict[tuple[int, ...], Tensor] = {}
-                for prefix, again in passes:
-                    source, column = (gradients[prefix[:-1]], prefix[-1]) if prefix else (self._y, output)
-                    with self._guarded(not prefix and (self._keep_graph or again)):
-                        gradients[prefix] = self._pull(source, column, again)
-                for index, columns in zip(wanted, found, strict=True):
-                    columns += [gradients[index[:-1]].narrow(1, index[-1], 1)] if index else []
-        results = iter(self._finish(*[own[0] if len(own) == 1 else torch.cat(own, 1) for own in found if own]))
+            for slope in self._slopes(again=len(passes) > 1) if passes else ():
+                gradients: dict[tuple[int, ...], Tensor] = {(): slope}
+                for prefix, again in passes[1:]:
+                    gradients[prefix] = self._pull(gradients[prefix[:-1]], prefix[-1], again)
+                by_output.append([gradients[index[:-1]].narrow(1, index[-1], 1) for index in wanted if index])
+        joined = by_output[0] if len(by_output) == 1 else [torch.cat(own, 1) for own in zip(*by_output, strict=True)]
+        results = iter(self._finish(*joined))
         return tuple([next(results) if index else self._plain_value() for index in wanted])
 
     def _plain_value(self) -> Tensor:
@@ -109,9 +107,7 @@ class ReversePass:
             else:
                 seed = torch.zeros_like(matrix)
                 seed.select(1, direction).fill_(1)
-            (gradient,) = torch.autograd.grad(
-                matrix, self._x, seed, retain_graph=True, create_graph=again or self._keep_graph, allow_unused=True
-            )
+            gradient = torch_private.pull_back(matrix, self._x, seed, create_graph=again or self._keep_graph)
         return torch.zeros_like(self._x) if gradient is None else gradient
 
     def _finish(self, *derivatives: Tensor) -> Sequence[Tensor]:
