@@ -95,6 +95,16 @@ def test_tanh_avoids_mkl_only_where_that_is_untuned(untuned, monkeypatch):
     assert any(event.name == "aten::expm1_" for event in profile.events()) == untuned
 
 
+@pytest.mark.parametrize(("untuned", "width", "rows_last"), [(True, 48, False), (True, 40, True), (False, 48, True)])
+def test_rows_go_last_unless_generic_mkl_has_full_tiles(untuned, width, rows_last, monkeypatch):
+    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**20)
+    monkeypatch.setattr(torch_private, "is_mkl_untuned", lambda: untuned)
+    monkeypatch.setattr(torch_private, "onednn_outruns_mkl", lambda: False)
+    with forward_only(), mock.patch.object(torch, "bmm", wraps=torch.bmm) as spy:
+        check_against_float64(mlp(width=width), rows(500))
+    assert spy.called == rows_last
+
+
 @pytest.mark.parametrize("function", [tanh.by_fraction, tanh.by_expm1])
 def test_quick_tanh_is_exact_in_float32(function):
     sizes = torch.cat([torch.linspace(0, 12, 50_001), torch.logspace(-30, 38, 1001), torch.tensor([torch.inf])])

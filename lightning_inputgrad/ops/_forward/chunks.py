@@ -45,6 +45,7 @@ def split(program: Program, streams: int, fused: bool, keeps: bool) -> list[Chun
     def chunk(rows: range) -> Chunk:
         if by_onednn and len(rows) == size:
             return Chunk(rows, Method.ONEDNN, Method.ONEDNN)
-        return Chunk(rows, Method.ROWS_LAST if len(rows) >= _FEWEST_ROWS_LAST else Method.PLAIN, Method.PLAIN)
+        is_last = len(rows) >= _FEWEST_ROWS_LAST and products.prefers_rows_last(program.device, program.dtype, widest)
+        return Chunk(rows, Method.ROWS_LAST if is_last else Method.PLAIN, Method.PLAIN)
 
     return [chunk(range(start, min(start + size, total))) for start in range(0, total, size)]

@@ -9,6 +9,7 @@ from lightning_inputgrad._upstream import torch_private
 
 # On narrower layers oneDNN gains nothing.
 LEAST_ONEDNN_COLUMNS = 32
+_MKL_TILE_COLUMNS = 16
 
 
 class Method(Enum):
@@ -21,6 +22,12 @@ class Method(Enum):
 def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     is_served = device.type == "cpu" and dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
     return is_served and torch_private.onednn_outruns_mkl()
+
+
+def prefers_rows_last(device: torch.device, dtype: torch.dtype, columns: int) -> bool:
+    """In float32, MKL's generic code is quicker with the rows first, if the columns fill its tiles."""
+    fills_tiles = device.type == "cpu" and dtype == torch.float32 and columns % _MKL_TILE_COLUMNS == 0
+    return not (fills_tiles and torch_private.is_mkl_untuned())
 
 
 def times_matrix(rows: Tensor, matrix: Tensor, method: Method) -> Tensor:
