@@ -36,7 +36,7 @@ class Phase(NamedTuple):
     precision: str = "32-true"
 
 
-QUICK = [Phase("Adam", 2, 3072), Phase("L-BFGS", 13, 3072)]
+QUICK = [Phase("Adam", 2, 5120), Phase("L-BFGS", 13, 5120)]
 # In single precision, rounding stalls the line search at a residual of about 3e-3.
 ACCURATE = [Phase("Adam", 2, 3072), Phase("L-BFGS", 24, 4096), Phase("L-BFGS", 26, 5120, "64-true")]
 TINY = [Phase("Adam", 1, 64), Phase("L-BFGS", 1, 64, "64-true")]

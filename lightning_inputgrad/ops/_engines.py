@@ -29,8 +29,10 @@ LEAST_FORWARD_WORK = 6000
 # Without a graph to keep, a forward pass is cheaper than one of autograd, and needs far less memory.
 _EVALUATION_ALLOWANCE = 1.5
 # The work of autograd is the entries of a layer's result, times its passes.
-# Where no pass is saved, it takes this much of it to repay the recording.
+# Where at most one pass is saved, it takes this much of it to repay the recording.
 _LEAST_EVEN_WORK = 400_000
+# Training on a higher derivative repays it with this share, since autograd's backward pass then costs the most.
+_HIGHER_TRAINING_SHARE = 0.6
 # On small layers a GPU waits for Python, and ours takes about as long as this many passes of autograd.
 _PASSES_OF_PYTHON = 10
 # From this much work on, the GPU is the one that takes longer.
@@ -45,6 +47,7 @@ class Cost(NamedTuple):
     # Autograd runs `fn` once, and then this many passes for each output column, or for all if not `per_output`.
     backward_passes: int
     per_output: bool = True
+    is_first_order: bool = False
     # Why the forward path is out of the question.
     obstacle: str | None = None
 
@@ -118,7 +121,8 @@ def _forward_pass(fn: RowFunction, x: Tensor, cost: Cost, allow_graph: bool, fus
 def _pays(cost: Cost, program: Program, trains: bool) -> bool:
     autograd_passes = 1 + cost.backward_passes * (program.output.shape[1] if cost.per_output else 1)
     work = program.rows * program.widest_row * autograd_passes
-    if not trains and cost.streams >= autograd_passes and work < _LEAST_EVEN_WORK:
+    share = _HIGHER_TRAINING_SHARE if trains and not cost.is_first_order else 1
+    if autograd_passes - cost.streams <= 1 and work < share * _LEAST_EVEN_WORK:
         return False
     waits_for_python = program.device.type not in ("cpu", "meta") and work < _LEAST_GPU_WORK
     # Evaluation goes forward all the same, for its memory.

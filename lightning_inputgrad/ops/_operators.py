@@ -75,7 +75,8 @@ def jacobian(fn: RowFunction, x: Tensor, *, create_graph: bool | None = None, fu
         [[[2.0, 0.0], [0.0, 4.0]]]
     """
     check_rows(x)
-    return run(fn, x, lambda engine: engine.jacobian(), Cost(x.shape[1], x.shape[1] + 1, 1), create_graph, fused)
+    cost = Cost(x.shape[1], x.shape[1] + 1, 1, is_first_order=True)
+    return run(fn, x, lambda engine: engine.jacobian(), cost, create_graph, fused)
 
 
 @torch.compiler.disable
@@ -89,7 +90,7 @@ def divergence(
         [6.0]
     """
     along = _directions(x, parse_dims(None, x), probes)
-    cost = Cost(len(along), len(along) + 1, len(along), per_output=False)
+    cost = Cost(len(along), len(along) + 1, len(along), per_output=False, is_first_order=True)
     total = run(fn, x, lambda engine: engine.divergence(along), cost, create_graph, fused)
     return total if probes is None else _mean(total, probes)
 
@@ -144,10 +145,11 @@ def partials(
 def _cost_of(indices: tuple[Index, ...]) -> Cost:
     # Each level of nesting doubles the graph that autograd walks.
     passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
-    if not 0 < max(map(len, indices)) <= _HIGHEST_FORWARD_ORDER:
+    order = max(map(len, indices))
+    if not 0 < order <= _HIGHEST_FORWARD_ORDER:
         return Cost(0, 0, passes, obstacle=f"Only orders from 1 to {_HIGHEST_FORWARD_ORDER} are carried forward")
     streams = len(closure(indices))
-    return Cost(streams - 1, streams, passes)
+    return Cost(streams - 1, streams, passes, is_first_order=order == 1)
 
 
 def _directions(x: Tensor, columns: list[int], probes: int | None) -> list[int] | Tensor:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from examples import burgers_pinn
+from tests.ops.oracle import fallbacks
 from tests.support.commands import ROOT, run_python, run_script
 from tests.support.ranks import on_ranks
 
@@ -102,3 +103,10 @@ def test_split_model():
     codes, output = run_python([EXAMPLES / "split_model.py", "--steps=200", "--out", "out"])
     assert codes == [0], output
     assert float(re.search(r"Relative error of the input gradient: (.*)", output)[1]) < 0.3
+
+
+@pytest.mark.parametrize("phase", burgers_pinn.QUICK)
+def test_burgers_demo_trains_through_the_forward_path(phase):
+    with fallbacks() as reasons:
+        burgers_pinn.BurgersPINN().training_step(burgers_pinn.collocation_points(phase.points // 2, 0), 0).backward()
+    assert reasons == []
