@@ -150,7 +150,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tables", nargs="+", default=["compile", "headline", "orders", "others", "small", "memory"])
     args = start(parser, rounds=9)
-    torch.set_default_device(args.device)
+    if args.device != "cpu":  # a default device sends each operation through a hook in Python
+        torch.set_default_device(args.device)
     tables = {
         "compile": time_compilation,
         "headline": partial(compare_headline, args.rounds),

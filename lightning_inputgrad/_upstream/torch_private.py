@@ -176,6 +176,10 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
     return previous
 
 
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
 class DispatchOnlyTensor(Tensor):
     """Base for a tensor that has a layout but no data."""
 

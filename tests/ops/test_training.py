@@ -40,6 +40,17 @@ def test_parameters_without_a_part_get_no_gradient(index):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+def test_function_mode_changes_fn_once(frozen):
+    class Steeper(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(2 * args[0], **kwargs or {}) if func is torch.tanh else func(*args, **kwargs or {})
+
+    model, x = Skipping().requires_grad_(not frozen), rows()
+    with Steeper(), forward_only():
+        assert_close(ops.laplacian(model, x), stock_laplacian(model, x))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
 def test_gradient_by_x_twice_and_of_itself(frozen):
     model, x = Skipping().requires_grad_(not frozen), rows().requires_grad_()
     scale = x[:, :1].cos()  # also depends on `x`, and counts as a constant inside

@@ -12,7 +12,8 @@ from lightning_inputgrad.ops._forward.replay import Replay
 
 
 def propagate(replay: Replay, x: Tensor, with_graph: bool) -> Sequence[Tensor]:
-    with without_autocast(x.device):
+    # The record holds what function modes did to `fn`. Here they would act twice, and slow each operation down.
+    with without_autocast(x.device), torch_private.without_function_modes():
         if not with_graph:
             return replay.forward(x.detach(), None)[0]
         constants = (own.original if own.value.has_gradient else own.seen for own in replay.program.constants)
