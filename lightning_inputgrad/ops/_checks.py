@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_inputgrad.ops._forward.streams import Index
+
 Dims = int | Sequence[int] | None
-Indices = tuple[tuple[int, ...], ...]
+Indices = tuple[Index, ...]
 
 
 def check_floating(name: str, value: object, may_be_complex: bool = False) -> None:
