@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_inputgrad as ig
 from lightning_inputgrad import ops
 from tests.released.write import Scored, parameters
-from tests.support.models import PACKAGES, loader, module, points, trainer
+from tests.support.models import PACKAGES, Stream, loader, module, points, trainer
 from tests.support.ranks import ddp_trainer, on_ranks
 
 # The stored metrics saw (3, 5), with the target (3, 4).
@@ -27,7 +27,7 @@ METRIC_VALUES = [0.2, 17**0.5, ((3**1.5 + 5**1.5) / 2) ** (1 / 1.5), 5]
 FLAGS = [True, False, False, True]
 
 
-@pytest.fixture(params=["586fbcf"])
+@pytest.fixture(params=["586fbcf", "1f49814"])
 def release(request):
     return Path(__file__).with_name(request.param)
 
@@ -87,12 +87,38 @@ def _configured(rank, config):
     return cli.trainer.predict(cli.model, DataLoader(TensorDataset(points(2), points(2))))
 
 
-def test_cli_config(release):
-    config = yaml.safe_load((release / "config.yaml").read_text())
+def read_config(path):
     # The file also lists every option of the Lightning and torch that wrote it.
     if pl.__version__ < "2.6" or torch.__version__ < "2.13":
         pytest.skip("written by a newer Lightning or torch")
-    assert on_ranks(_configured, 2, config) == [[FLAGS]] * 2
+    return yaml.safe_load(path.read_text())
+
+
+def test_cli_config(release):
+    assert on_ranks(_configured, 2, read_config(release / "config.yaml")) == [[FLAGS]] * 2
+
+
+def _ordered(rank, release, package):
+    if package is None:
+        config = read_config(release / "ordered.yaml")
+        lightning = LightningCLI(Scored, args=config, run=False, save_config_callback=None).trainer
+        lightning.fit_loop.max_epochs, lightning.limit_val_batches = 1, 0
+    else:
+        strategy = load(release, f"ordered_{package.removesuffix('.pytorch')}")
+        lightning = ddp_trainer(package=package, strategy=strategy, limit_val_batches=0)
+    flavour = importlib.import_module(package or "pytorch_lightning")
+    model = module(flavour, torch.nn.Linear(2, 1), predict_step=Scored.predict_step)
+    lightning.fit(model, DataLoader(Stream(points(2 + rank))))
+    searches = lightning.strategy._ddp_kwargs["find_unused_parameters"]
+    return lightning.global_step, searches, lightning.predict(model, DataLoader(TensorDataset(points(3), points(3))))
+
+
+@pytest.mark.parametrize("package", [*PACKAGES, pytest.param(None, id="config")])
+def test_ordered_and_stop_at_shortest(package):
+    release = Path(__file__).with_name("1f49814")
+    if package is None:
+        read_config(release / "ordered.yaml")
+    assert on_ranks(_ordered, 2, release, package) == [(2, False, [FLAGS] * 3)] * 2
 
 
 def test_signatures_only_gain_optional_parameters(release):

@@ -23,6 +23,7 @@ from lightning_inputgrad import metrics, ops
 
 MODULES = ["", ".lightning", ".pytorch_lightning", ".metrics", ".ops", ".remote"]
 OPTIONS = {"inputs": [0], "keep_trainable": "net.bias", "stages": ["test", "predict"]}
+RANK_OPTIONS = {"ordered": True, "stop_at_shortest": True, "find_unused_parameters": False}
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -64,6 +65,19 @@ def signatures():
     return found
 
 
+def config(strategy_options):
+    strategy = {
+        "class_path": "lightning_inputgrad.pytorch_lightning.InputGradDDPStrategy",
+        "init_args": strategy_options,
+    }
+    callback = {"class_path": "lightning_inputgrad.InputGradCallback", "init_args": OPTIONS}
+    arguments = {
+        "trainer": {"accelerator": "cpu", "devices": 2, "strategy": strategy, "callbacks": [callback], **QUIET}
+    }
+    cli = LightningCLI(Scored, args={"seed_everything": 0, **arguments}, run=False, save_config_callback=None)
+    return cli.parser.dump(cli.config, skip_none=False)
+
+
 def write(folder):
     folder.mkdir()
     model, trainer = Scored(), pl.Trainer(accelerator="cpu", **QUIET)
@@ -82,19 +96,12 @@ def write(folder):
     for package in ("lightning", "pytorch_lightning"):
         kind = importlib.import_module(f"lightning_inputgrad.{package}").InputGradDDPStrategy
         objects[f"strategy_{package}"] = kind(**OPTIONS, exact_sharding=False, sync_timeout=timedelta(minutes=2))
+        objects[f"ordered_{package}"] = kind(**OPTIONS, **RANK_OPTIONS)
     for name, value in objects.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
-    strategy = {
-        "class_path": "lightning_inputgrad.pytorch_lightning.InputGradDDPStrategy",
-        "init_args": {"sync_timeout": "0:02:00", "exact_sharding": False},
-    }
-    callback = {"class_path": "lightning_inputgrad.InputGradCallback", "init_args": OPTIONS}
-    arguments = {
-        "trainer": {"accelerator": "cpu", "devices": 2, "strategy": strategy, "callbacks": [callback], **QUIET}
-    }
-    cli = LightningCLI(Scored, args={"seed_everything": 0, **arguments}, run=False, save_config_callback=None)
-    (folder / "config.yaml").write_text(cli.parser.dump(cli.config, skip_none=False))
+    (folder / "config.yaml").write_text(config({"sync_timeout": "0:02:00", "exact_sharding": False}))
+    (folder / "ordered.yaml").write_text(config(RANK_OPTIONS))
 
     lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in signatures().items())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
