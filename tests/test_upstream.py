@@ -15,8 +15,8 @@ from lightning_fabric import Fabric
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchmetrics import SumMetric
 
-from lightning_inputgrad._adapters import loop as our_loop
 from lightning_inputgrad._adapters import participants
+from lightning_inputgrad._adapters.participant import Participant
 from lightning_inputgrad._upstream import lightning_private, torch_private
 from tests.support.models import Stream, loader, module, points, trainer
 
@@ -157,8 +157,10 @@ def test_each_private_name_is_listed(owners):
     assert set(re.findall(r'[."](_[a-zA-Z]\w*)\b(?!\{)', source)) - listed - OURS == OPTIONAL
 
 
-def test_participants_and_their_description_name_the_same_seams(owners):
-    kinds = [kind for kind in vars(participants).values() if inspect.isclass(kind)]
-    used = {name.removeprefix("around_") for kind in kinds for name in vars(kind) if name.startswith("around_")}
-    described = set(re.findall(r"^    +(\w+)  ", our_loop.__doc__, re.MULTILINE))
-    assert used == described == set(dict(seams_of(owners.trainer)))
+def test_each_seam_is_declared_described_and_used(owners):
+    def overridden(*kinds):
+        return {name.removeprefix("around_") for kind in kinds for name in vars(kind) if name.startswith("around_")}
+
+    kinds = {kind for kind in vars(participants).values() if inspect.isclass(kind)} - {Participant}
+    described = set(re.findall(r"^ +(\w+)$", Participant.__doc__, re.MULTILINE))
+    assert overridden(Participant) == overridden(*kinds) == described == set(dict(seams_of(owners.trainer)))

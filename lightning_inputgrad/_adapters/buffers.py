@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._ranks.buffers import buffers_of_rank_zero, shared_buffers
 
 
@@ -20,6 +21,7 @@ class SharedBuffers(Participant):
         self._wrapper: Any = None
         self._is_due = False
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         self._wrapper = self.ddp_wrapper() or self._wrapper  # a nested run finds it hidden
         with ExitStack() as for_hooks, self._for_batches:
@@ -32,11 +34,13 @@ class SharedBuffers(Participant):
                 self._lend(self._for_batches)
             return result
 
+    @override
     def around_start_hooks(self, proceed: Proceed) -> None:
         proceed()
         self._is_due = False
         self._lend(self._for_batches)
 
+    @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         self._for_batches.close()  # before the hook that swaps back
         return proceed()

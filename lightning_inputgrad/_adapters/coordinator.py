@@ -7,8 +7,9 @@ from datetime import timedelta
 from typing import Any
 
 from pytorch_lightning import Trainer
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._ranks.rendezvous import Rendezvous
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.patching import replaced
@@ -54,6 +55,7 @@ class Coordinator(Participant):
         if not self._has_finished:
             self.rendezvous.report(error, kill_children)
 
+    @override
     def around_trainer_call(self, proceed: Proceed) -> Any:
         with self._reporting():
             try:
@@ -70,6 +72,7 @@ class Coordinator(Participant):
         self.rendezvous.meet("the end of the Trainer call", patient=True)
         self._has_finished = True
 
+    @override
     def around_training_batch(self, proceed: Proceed, fetcher: Any) -> None:
         position = self.rendezvous.position
         position.training_batches += 1
@@ -80,16 +83,19 @@ class Coordinator(Participant):
         finally:
             position.in_training_batch = False
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         with self._reporting(), replaced(self.rendezvous.position, "in_evaluation", self._guards_evaluation):
             if self._guards_evaluation:
                 self.rendezvous.meet("the start of the evaluation")
             return proceed()
 
+    @override
     def around_setup_data(self, proceed: Proceed) -> None:
         with replaced(self.rendezvous.position, "in_evaluation", self._guards_evaluation):
             proceed()
 
+    @override
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         self.rendezvous.advance()
         self._place = f" in batch {index} of loader {loader}"

@@ -7,9 +7,10 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
 from lightning_inputgrad._adapters.options import RankOptions
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._ranks.plan import Plan, Rules
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._ranks.samplers import Source, copy_with, distributed_sampler_of, source_of, with_samplers
@@ -42,11 +43,13 @@ class Loaders(Participant):
     def limit(self) -> float:
         return getattr(self.trainer, f"limit_{'val' if self.stage == 'validate' else self.stage}_batches")
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         self._had_batch = False
         with replaced(self, "_is_running", True):
             return proceed()
 
+    @override
     def around_setup_data(self, proceed: Proceed) -> None:
         counts = lightning_private.batch_counts(self.loop)
         if len(counts) == len(self._counts):
@@ -72,6 +75,7 @@ class Loaders(Participant):
             own or int(any(all_)) for own, *all_ in zip(counts, *everyones, strict=True)
         ]
 
+    @override
     def around_prepare_loader(self, proceed: Proceed, loader: Any, *args: Any, **kwargs: Any) -> Any:
         is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if not (self._is_setting_up and self._options.exact_sharding and is_indexed):
@@ -93,11 +97,13 @@ class Loaders(Participant):
             return with_samplers(loader, batch_sampler=lightning_private.recording_batch_sampler(self.loop, batches))
         return loader
 
+    @override
     def around_reset(self, proceed: Proceed) -> None:
         if self._is_running:
             lightning_private.batch_counts(self.loop)[:] = self._counts
         proceed()
 
+    @override
     def around_start_hooks(self, proceed: Proceed) -> None:
         proceed()
         own = self.plan.listing.digests() if self.plan else {}
@@ -109,10 +115,12 @@ class Loaders(Participant):
                     "seed its generator alike on every rank."
                 )
 
+    @override
     def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         self._had_batch = True
         return proceed(*args, **kwargs)
 
+    @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         try:
             return proceed()
@@ -121,6 +129,7 @@ class Loaders(Participant):
                 add_note(error, _NO_BATCH_NOTE)
             raise
 
+    @override
     def around_end_hooks(self, proceed: Proceed) -> None:
         if self.trainer.state.fn == "fit":
             lightning_private.batch_counts(self.loop)[:] = self._nonzero_counts

@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
 from torchmetrics import Metric
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._adapters.synced_metrics import SyncedMetrics
 from lightning_inputgrad._ranks.merging import NEUTRAL, merge_totals
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
@@ -37,12 +38,14 @@ class LoggedValues(Participant):
         self._loader = 0
         self._had_batches = self._in_epoch_end = False
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         self._unmerged, self._had_batches = {}, False
         with replaced(self, "_loader", 0):
             return proceed()
 
     @torch.compiler.disable
+    @override
     def around_log(self, proceed: Proceed, hook: str, name: str, value: Any, **options: Any) -> None:
         synced, group = options.pop("sync_dist"), options.pop("sync_dist_group")
         del options["sync_dist_fn"]
@@ -70,14 +73,17 @@ class LoggedValues(Participant):
             sync.adopt({options["metric_attribute"]: metric})
         return sync.name_of(metric)
 
+    @override
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         self._finish_loaders_before(loader)
         self._had_batches = True
         proceed(batch, index, loader, iterator)
 
+    @override
     def around_store_logs(self, proceed: Proceed) -> None:
         """Lightning stores when a batch of the next loader arrives, which some ranks never see."""
 
+    @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         self._finish_loaders_before(lightning_private.combined(self.loop).in_sequence)
         with replaced(self, "_in_epoch_end", True):
@@ -92,12 +98,14 @@ class LoggedValues(Participant):
                 self._logs.store(self._loader if is_one_of_several and any(had_batches) else None)
             self._loader, self._had_batches = self._loader + 1, False
 
+    @override
     def around_read_logs(self, proceed: Proceed, on_step: bool) -> Any:
         # A hook that logs a value and reads `callback_metrics` must see it merged.
         if self._in_epoch_end and self._unmerged:
             self._merge_in_epoch_end(finished=False)
         return proceed(on_step)
 
+    @override
     def around_close_logs(self, proceed: Proceed) -> None:
         # Ranks that are through their hooks keep serving those that still read. Training's epochs end here too.
         while self._in_epoch_end:

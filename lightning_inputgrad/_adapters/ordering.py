@@ -4,9 +4,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytorch_lightning import Trainer
+from typing_extensions import override
 
 from lightning_inputgrad._adapters.loaders import Loaders
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._ranks.plan import Numbering
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._ranks.streams import fingerprint
@@ -27,6 +28,7 @@ class Ordering(Participant):
         self._has_compared = False
         self._index_in_loader = self._shown_index = 0
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         self._readings, self._has_compared = {}, False
         with ExitStack() as stack:
@@ -35,6 +37,7 @@ class Ordering(Participant):
                 stack.enter_context(patched(bar, hook, self._show_progress))
             return proceed()
 
+    @override
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         if iterator is not None:
             raise ValueError(
@@ -62,9 +65,11 @@ class Ordering(Participant):
             self._shown_index = min(number + world_size, total) - 1
         proceed(batch, number, loader, iterator)
 
+    @override
     def around_writer_indices(self, proceed: Proceed, index: int, loader: int) -> Any:
         return proceed(self._index_in_loader, loader)
 
+    @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         self._compare_first_batches()
         self._compare("the end of the streams", only_common=False)

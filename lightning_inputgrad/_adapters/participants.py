@@ -8,9 +8,9 @@ from lightning_inputgrad._adapters.buffers import SharedBuffers
 from lightning_inputgrad._adapters.coordinator import Coordinator
 from lightning_inputgrad._adapters.loaders import Loaders
 from lightning_inputgrad._adapters.logged_values import LoggedValues
-from lightning_inputgrad._adapters.loop import Participant, stage_of
 from lightning_inputgrad._adapters.options import HasOptions, RankOptions
 from lightning_inputgrad._adapters.ordering import Ordering
+from lightning_inputgrad._adapters.participant import Participant, stage_of
 from lightning_inputgrad._adapters.predictions import Predictions
 from lightning_inputgrad._adapters.random_numbers import RandomNumbers
 from lightning_inputgrad._adapters.scope import Scope

@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytorch_lightning import Trainer
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._core.batches import without_graph
 from lightning_inputgrad._ranks.gathering import gather_objects, in_turn, portable
 from lightning_inputgrad._upstream import lightning_private
@@ -19,6 +20,7 @@ class Predictions(Participant):
         super().__init__(trainer)
         self._gathers = gathers
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         with ExitStack() as stack:
             for callback in self.trainer.callbacks:
@@ -26,11 +28,13 @@ class Predictions(Participant):
                     stack.enter_context(patched(callback, "write_on_batch_end", _write_without_graph))
             return proceed()
 
+    @override
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         proceed(batch, index, loader, iterator)
         for stored in lightning_private.stored_predictions(self.loop)[loader : loader + 1]:
             stored[-1:] = map(without_graph, stored[-1:])
 
+    @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         if self._gathers and self.loop.return_predictions:
             lists = [*lightning_private.stored_predictions(self.loop), *self.loop.epoch_batch_indices]

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 from torchmetrics import Metric
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed, stage_of
 from lightning_inputgrad._adapters.options import HasOptions, Options
+from lightning_inputgrad._adapters.participant import Participant, Proceed, stage_of
 from lightning_inputgrad._core.batches import InputMarker, apart_from_data_set
 from lightning_inputgrad._core.freezing import kept_parameters
 from lightning_inputgrad._core.hook_view import HookView
@@ -65,6 +66,7 @@ class Scope(Participant):
         self._is_running = self._has_batch_hooks = False
         self._unmarked_loader: int | None = None
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         # The batch size finder starts runs from inside a hook of a run.
         is_nested, self._is_running = self._is_running, True
@@ -94,6 +96,7 @@ class Scope(Participant):
         self._until_end_hooks.enter_context(replaced(self, "_view", HookView(freeze)))
         self._marker, self._graphs = InputMarker(self._options.inputs), None
 
+    @override
     def around_setup_data(self, proceed: Proceed) -> None:
         if self._is_running:
             # The first call inside the loop's `no_grad`, which puts grad mode back when the run ends.
@@ -104,14 +107,21 @@ class Scope(Participant):
         with HookView.shown(self._view):
             return proceed(*args, **kwargs)
 
-    # A step or a signal handler may save a checkpoint too.
-    around_epoch_end = around_checkpoint = _as_hook
+    @override
+    def around_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self._as_hook(proceed, *args, **kwargs)
 
+    @override
+    def around_epoch_end(self, proceed: Proceed) -> Any:
+        return self._as_hook(proceed)
+
+    @override
     def around_start_hooks(self, proceed: Proceed) -> None:
         self._as_hook(proceed)
-        # Most programs have none, and are spared the view in each batch.
+        # Skip `HookView` for each batch unless the user has a batch hook.
         self._has_batch_hooks = _has_batch_hooks(self.trainer, self.stage)
 
+    @override
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         if iterator is not None and self._options.inputs:
             raise ValueError(
@@ -131,6 +141,7 @@ class Scope(Participant):
         self._graphs = self._graphs or GraphReleaser(metrics_of(self.trainer).values())
         self._graphs.release()
 
+    @override
     def around_transfer(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         # Users call this method too, on data that is not the batch.
         loader, self._unmarked_loader = self._unmarked_loader, None
@@ -139,6 +150,7 @@ class Scope(Participant):
             return batch
         return self._marker.mark(batch, loader, lightning_private.combined(self.loop).in_sequence)
 
+    @override
     def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         if not self._has_batch_hooks:
             return proceed(*args, **kwargs)
@@ -147,6 +159,7 @@ class Scope(Participant):
             self._outputs.watch(output)
         return output
 
+    @override
     def around_end_hooks(self, proceed: Proceed) -> None:
         # These hooks copy, swap and save weights, so they get the model and grad mode that they get without us.
         with HookView.hidden():

@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from lightning_inputgrad._adapters import loop
 from lightning_inputgrad._adapters.coordinator import Coordinator
 from lightning_inputgrad._adapters.options import STAGES, HasOptions, Inputs, Options, RankOptions
+from lightning_inputgrad._adapters.participant import stage_of
 from lightning_inputgrad._adapters.participants import participants
 from lightning_inputgrad._adapters.scope import check_options
 from lightning_inputgrad._core.mode import refuse_sharded
@@ -97,7 +98,7 @@ class InputGradStrategyMixin(HasOptions):
         # This early, so that a failure in any `setup` hook reaches the other ranks.
         trainer = self._inputgrad_trainer = self.lightning_module.trainer
         if dist.is_available() and dist.is_initialized() and (trainer.world_size > 1 or self._ordered):
-            acts_in_evaluation = HasOptions.combined(trainer, loop.stage_of(trainer)) is not None
+            acts_in_evaluation = HasOptions.combined(trainer, stage_of(trainer)) is not None
             self._coordinator = Coordinator(trainer, self._sync_timeout, acts_in_evaluation)
         loop.attach(trainer, list(participants(trainer, self._coordinator, self._rank_options)))
 

@@ -4,8 +4,9 @@ from contextlib import closing
 from typing import Any
 
 from pytorch_lightning import Trainer
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._adapters.scope import metrics_of
 from lightning_inputgrad._ranks.metric_sync import MetricSync
 from lightning_inputgrad._ranks.rendezvous import Rendezvous
@@ -21,6 +22,7 @@ class SyncedMetrics(Participant):
     def adopt_new(self) -> None:
         self.sync.adopt(metrics_of(self.trainer))
 
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         with closing(MetricSync(self._rendezvous)) as sync, replaced(self, "sync", sync):
             sync.adopt(metrics_of(self.trainer), new=False)
@@ -29,6 +31,7 @@ class SyncedMetrics(Participant):
         sync.keep_exact(name for names in unfinished for name in names)
         return result
 
+    @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         self.adopt_new()
         self.sync.forget_results()

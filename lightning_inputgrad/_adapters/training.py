@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
+from typing_extensions import override
 
-from lightning_inputgrad._adapters.loop import Participant, Proceed
+from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._ranks.watchdog import named
 from lightning_inputgrad._upstream import lightning_private
@@ -23,6 +24,7 @@ class ShortestTraining(Participant):
         self._rendezvous = rendezvous
         self._is_new = self._has_warned = False
 
+    @override
     def around_setup_training_data(self, proceed: Proceed) -> None:
         with replaced(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True):
             proceed()
@@ -33,6 +35,7 @@ class ShortestTraining(Participant):
             if lightning_private.has_looked_ahead(fit_loop) and not loader.agree(has_batch):
                 lightning_private.drop_look_ahead(fit_loop)
 
+    @override
     def around_training_limits(self, proceed: Proceed) -> None:
         # Now, because the validation interval and `estimated_stepping_batches` follow from the limits.
         proceed()

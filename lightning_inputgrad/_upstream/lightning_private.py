@@ -17,7 +17,7 @@ def evaluation_loop(trainer: Any, stage: str) -> Any:
 
 
 def seams(trainer: Any, stage: str) -> Seams:
-    """For each name that ``_adapters/loop.py`` describes, the object and the method that it stands for."""
+    """For each seam that ``Participant`` declares, the object and the method that it stands for."""
     loop, strategy = evaluation_loop(trainer, stage), trainer.strategy
     found = {
         "trainer_call": (trainer, "_run_stage"),
