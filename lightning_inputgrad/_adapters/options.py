@@ -1,7 +1,8 @@
-"""The options that the callback and the strategy share."""
+"""The options of the callback and the strategy, and their checks."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import NamedTuple
 
 from pytorch_lightning import Trainer
@@ -33,8 +34,7 @@ class RankOptions(NamedTuple):
 
     def check(self) -> None:
         for name, value in self._asdict().items():
-            if not isinstance(value, bool):
-                raise TypeError(f"Expected `{name}` to be True or False, but got {value!r}.")
+            _check_flag(name, value)
         if self.ordered and not self.exact_sharding:
             raise ValueError(
                 "`ordered=True` runs each batch of one process once, and `exact_sharding=False` pads the shards. "
@@ -62,6 +62,18 @@ class HasOptions:
             return None
         inputs = tuple(selector for options in asked for selector in options.inputs)
         return Options(inputs, tuple(pattern for options in asked for pattern in options.keep_trainable), (stage,))
+
+
+def check_timeout(sync_timeout: object) -> None:
+    if not isinstance(sync_timeout, timedelta):
+        raise TypeError(f"Expected `sync_timeout` such as `timedelta(minutes=5)`, but got {sync_timeout!r}.")
+    if sync_timeout <= timedelta(0):
+        raise ValueError(f"Expected `sync_timeout` to be positive, but got {sync_timeout!r}.")
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"Expected `{name}` to be True or False, but got {value!r}.")
 
 
 def _parse_inputs(inputs: Inputs) -> tuple[str | int | bool, ...]:

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, cast
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from pytorch_lightning import LightningModule
+from pytorch_lightning.strategies import ParallelStrategy
+from torch.optim import Optimizer
 
 from lightning_inputgrad._adapters import loop
+from lightning_inputgrad._adapters.collectives import CoordinatedCollectives
 from lightning_inputgrad._adapters.coordinator import Coordinator
-from lightning_inputgrad._adapters.options import STAGES, HasOptions, Inputs, Options, RankOptions
+from lightning_inputgrad._adapters.options import STAGES, HasOptions, Inputs, Options, RankOptions, check_timeout
 from lightning_inputgrad._adapters.participant import stage_of
 from lightning_inputgrad._adapters.participants import participants
 from lightning_inputgrad._adapters.scope import check_options
 from lightning_inputgrad._core.mode import refuse_sharded
+from lightning_inputgrad._ranks.mean_loss import may_read_loss, mean_loss
 
 
-class InputGradStrategyMixin(HasOptions):
+class InputGradStrategyMixin(HasOptions, CoordinatedCollectives):
     """Adds to a strategy all that ``InputGradCallback`` does, plus exact distributed evaluation and clear failures.
 
     List it before the strategy.
@@ -42,13 +45,8 @@ class InputGradStrategyMixin(HasOptions):
         >>> trainer = Trainer(accelerator="cpu", devices=2, strategy=MyStrategy(sync_timeout=timedelta(minutes=2)))
     """
 
-    _coordinator: Coordinator | None = None
     # Strategies that were pickled before these options existed lack them.
     _ordered = _stop_at_shortest = False
-
-    if TYPE_CHECKING:
-        # Only a stand-in for whichever strategy follows in the MRO.
-        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,
@@ -66,10 +64,7 @@ class InputGradStrategyMixin(HasOptions):
         **kwargs: Any,
     ) -> None:
         refuse_sharded(type(self))
-        if not isinstance(sync_timeout, timedelta):
-            raise TypeError(f"Expected `sync_timeout` such as `timedelta(minutes=5)`, but got {sync_timeout!r}.")
-        if sync_timeout <= timedelta(0):
-            raise ValueError(f"Expected `sync_timeout` to be positive, but got {sync_timeout!r}.")
+        check_timeout(sync_timeout)
         self._inputgrad_options = Options.parse(inputs, keep_trainable, stages)
         self._exact_sharding, self._sync_timeout = exact_sharding, sync_timeout
         self._ordered, self._stop_at_shortest = ordered, stop_at_shortest
@@ -94,73 +89,33 @@ class InputGradStrategyMixin(HasOptions):
             )
 
     def setup_environment(self) -> None:
-        super().setup_environment()  # type: ignore[misc]
+        self._stock.setup_environment()
         # This early, so that a failure in any `setup` hook reaches the other ranks.
-        trainer = self._inputgrad_trainer = self.lightning_module.trainer
+        trainer = self._inputgrad_trainer = cast("LightningModule", self._stock.lightning_module).trainer
         if dist.is_available() and dist.is_initialized() and (trainer.world_size > 1 or self._ordered):
             acts_in_evaluation = HasOptions.combined(trainer, stage_of(trainer)) is not None
             self._coordinator = Coordinator(trainer, self._sync_timeout, acts_in_evaluation)
         loop.attach(trainer, list(participants(trainer, self._coordinator, self._rank_options)))
 
     def setup(self, trainer: Any) -> None:  # the Trainer of either Lightning package
-        super().setup(trainer)  # type: ignore[misc]
+        self._stock.setup(trainer)
         check_options(trainer)
 
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._coordinator is None or self._coordinator.admit("barrier", meets_in_training=True):
-            super().barrier(*args, **kwargs)  # type: ignore[misc]
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        if self._coordinator is None or self._coordinator.admit("broadcast", meets_in_training=True):
-            return super().broadcast(obj, src)  # type: ignore[misc]
-        return obj
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._coordinator is None or self._coordinator.admit("reduce_boolean_decision", meets_in_training=True):
-            return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
-        return decision
-
-    def reduce(self, tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._admit_tensor("reduce", tensor, group)
-        return super().reduce(tensor, group, *args, **kwargs)  # type: ignore[misc]
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        self._admit_tensor("all_gather", tensor, group)
-        return super().all_gather(tensor, group, sync_grads)  # type: ignore[misc]
-
-    def _admit_tensor(self, kind: str, tensor: Any, group: Any) -> None:
-        coordinator = self._coordinator
-        if coordinator is not None and isinstance(tensor, Tensor) and dist.get_world_size(group) == self.world_size:
-            details = f" of a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-            # Training reduces each synced value, which is too often for a meeting.
-            if not coordinator.admit(kind, kind == "all_gather", details):
-                coordinator.rendezvous.raise_if_failed()
-
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        def closure_with_mean_loss() -> Any:
-            # DDP averages the gradients only. A line search on each rank's own loss would part the weights.
-            loss = closure()
-            if loss is None:
-                return None
-            own = loss.detach().clone() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
-            total = own.to(self.root_device)
-            dist.all_reduce(total)
-            return total / self.world_size
-
-        # Of torch's own optimizers only L-BFGS reads the loss. Of the others we cannot know.
-        may_read_loss = isinstance(optimizer, LBFGS) or not type(optimizer).__module__.startswith("torch.")
-        chosen = closure_with_mean_loss if may_read_loss and self.world_size > 1 else closure
-        return super().optimizer_step(optimizer, chosen, *args, **kwargs)  # type: ignore[misc]
+        strategy = cast("ParallelStrategy", self)
+        if may_read_loss(optimizer) and strategy.world_size > 1:
+            closure = partial(mean_loss, closure, strategy.root_device)
+        return self._stock.optimizer_step(optimizer, closure, *args, **kwargs)
 
     def on_exception(self, exception: BaseException) -> None:
-        super().on_exception(exception)  # type: ignore[misc]
+        self._stock.on_exception(exception)
         if self._coordinator is not None:
             self._coordinator.fail(exception)
         self._detach()
 
     def teardown(self) -> None:
         self._detach()
-        super().teardown()  # type: ignore[misc]
+        self._stock.teardown()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_coordinator": None}  # type: ignore[dict-item]
