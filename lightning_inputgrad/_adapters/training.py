@@ -10,8 +10,8 @@ from pytorch_lightning import Trainer
 from typing_extensions import override
 
 from lightning_inputgrad._adapters.participant import Participant, Proceed
+from lightning_inputgrad._ranks.diagnosis import named
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
-from lightning_inputgrad._ranks.watchdog import named
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.patching import replaced
 

@@ -5,6 +5,7 @@ all of them are known to be on their way into the same one. This works alike on 
 """
 
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,19 +16,16 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_inputgrad._ranks.board import EMPTY, TICK_SECONDS, Board, StoreLost
-from lightning_inputgrad._ranks.watchdog import Clock, Failure, Heartbeat, Position, Watchdog, named
+from lightning_inputgrad._ranks import diagnosis, ending
+from lightning_inputgrad._ranks.board import EMPTY, Board, StoreLost
+from lightning_inputgrad._ranks.diagnosis import Failure
+from lightning_inputgrad._ranks.heartbeats import Clock, Position, read_heartbeats
+from lightning_inputgrad._ranks.watchdog import Phase, Watchdog
 
 T = TypeVar("T")
 
 _LONGEST_POLL_SECONDS = 0.02
-# Long, because native code that holds the GIL also silences the heartbeat.
-PRESUMED_DEAD_SECONDS = 60.0
 _FAREWELL_SECONDS = 3.0
-_RAW_CALL = (
-    "A likely cause is a raw `torch.distributed` call that not every rank makes, such as one in a step on shards of "
-    "unequal length: use `exact_sharding=False` for those."
-)
 
 
 class RankSyncError(RuntimeError):
@@ -51,8 +49,9 @@ class Rendezvous:
         self._timeout = timeout.total_seconds()
         self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config() else device
         self._meetings = 0
+        self._has_unfinished_collective = False
         self._reported: Failure | None = None
-        self._board = Board(patience=min(self._timeout, PRESUMED_DEAD_SECONDS))
+        self._board = Board(patience=min(self._timeout, diagnosis.PRESUMED_DEAD_SECONDS))
         self._watchdog = Watchdog(self._board, self.position)
         if Rendezvous._failed is not None:  # all ranks have come this far, so none needs it any more
             Rendezvous._failed.forget()
@@ -61,11 +60,15 @@ class Rendezvous:
 
     @property
     def has_stopped(self) -> bool:
-        return self._watchdog.has_stopped
+        return self._watchdog.phase is Phase.STOPPED
+
+    @property
+    def _group_is_broken(self) -> bool:
+        return self._has_unfinished_collective or self._watchdog.has_closed_connections
 
     def all_stopped(self) -> bool:
         """Whether every rank has raised, so that they can still run collectives while they handle the error."""
-        return bool(self._watchdog.all_stopped()) and not self._watchdog.group_is_broken
+        return self._watchdog.all_stopped() and not self._group_is_broken
 
     def close(self) -> None:
         Rendezvous.current = self._outer
@@ -80,7 +83,7 @@ class Rendezvous:
             for _ in _polls() if self.rank == 0 else ():
                 if self._board.ask(self._erase_if_done) or time.monotonic() > deadline:
                     break
-        self._watchdog.dismiss()
+        self._board.stop()
 
     def advance(self) -> None:
         """Note progress, and raise if another rank has failed. Does no I/O."""
@@ -107,7 +110,7 @@ class Rendezvous:
             raise RankSyncError(str(error)) from None
         purposes = [purpose for purpose, _ in arrivals]
         if len(set(purposes)) > 1:
-            raise RankSyncError(_mismatch(purposes))
+            raise RankSyncError(diagnosis.mismatch(purposes))
         return [note for _, note in arrivals]
 
     def gather(self, purpose: str, payload: T, patient: bool = False) -> list[T]:
@@ -128,7 +131,7 @@ class Rendezvous:
         """Tell the other ranks about ``error``."""
         known = isinstance(error, RankSyncError)
         self._reported = self._reported or (Failure(str(error)) if known else Failure.of(error, self.rank))
-        self._watchdog.report(self._reported, kill_children)
+        self._watchdog.report(self._reported, partial(self._at_exit, kill_children))
 
     def raise_if_failed(self) -> None:
         if (failure := self._watchdog.failure) is not None:
@@ -136,7 +139,7 @@ class Rendezvous:
 
     def raise_cause_of(self, error: BaseException) -> None:
         """If a collective was cut short because of an earlier failure, raise that one."""
-        is_cut_short = type(error) is RuntimeError and (self._watchdog.group_is_broken or "gloo" in str(error))
+        is_cut_short = type(error) is RuntimeError and (self._group_is_broken or "gloo" in str(error))
         if is_cut_short and self._watchdog.failure != self._reported:
             self.raise_if_failed()
 
@@ -145,7 +148,16 @@ class Rendezvous:
         self._watchdog.retire()
         with suppress(StoreLost):
             self._board.ask(partial(self._board.erase, [self.rank]))
-        self._watchdog.dismiss()
+        self._board.stop()
+
+    def _at_exit(self, kill_children: Callable[[], None]) -> None:
+        all_stopped = self._watchdog.all_stopped()
+        self._board.stop()
+        if not all_stopped:
+            kill_children()
+        is_uncaught = hasattr(sys, "last_value")
+        if is_uncaught or not all_stopped or self._group_is_broken:
+            ending.limit_exit_handlers()
 
     def _erase_if_done(self) -> bool:
         if is_done := self._board.count("done") == self.world_size:
@@ -173,27 +185,8 @@ class Rendezvous:
         return [arrivals[rank] for rank in range(self.world_size)]
 
     def _complaint(self, ranks: set[int], clock: Clock, purpose: str) -> str | None:
-        """Tells slow ranks from stalled and dead ones by their heartbeats."""
-        dead, stalled = [], []
-        for rank, raw in self._board.ask(partial(self._board.read, "heartbeat", ranks)).items():
-            heartbeat = Heartbeat.parse(raw)
-            if clock.unchanged_for(("beats", rank), heartbeat.beats) > PRESUMED_DEAD_SECONDS:
-                dead.append(rank)
-            # Progress becomes visible only with the next heartbeat.
-            if clock.unchanged_for(("progress", rank), heartbeat.progress) > self._timeout + TICK_SECONDS:
-                stalled.append(rank)
-        if dead:
-            return (
-                f"No sign of life from {named(dead)} for {PRESUMED_DEAD_SECONDS:g} s. The process was probably "
-                "killed, for example for lack of memory: see its log."
-            )
-        if stalled:
-            return (
-                f"No progress on {named(stalled)} for {self._timeout:g} s, while the others wait at {purpose}. "
-                f"{_RAW_CALL} The process may also have been killed. If a single batch or hook really takes this "
-                "long, raise `sync_timeout`."
-            )
-        return None
+        heartbeats = self._board.ask(partial(read_heartbeats, self._board, ranks))
+        return diagnosis.complaint(heartbeats, clock, purpose, self._timeout)
 
     def _await_work(self, work: Any, purpose: str) -> None:
         """All ranks have met, but an unmatched collective that did not block may lie ahead of ours in the queue."""
@@ -202,9 +195,9 @@ class Rendezvous:
             next(polls)
             # A rank that has failed since has started this collective too, so it can still end well.
             if time.monotonic() > deadline:
-                self._watchdog.group_is_broken = True
+                self._has_unfinished_collective = True
                 raise RankSyncError(
-                    f"All ranks reached {purpose}, but it did not end in {self._timeout:g} s. {_RAW_CALL}"
+                    f"All ranks reached {purpose}, but it did not end in {self._timeout:g} s. {diagnosis.RAW_CALL}"
                 )
         work.wait()
 
@@ -216,16 +209,3 @@ def _polls() -> Iterator[bool]:
         yield pause == _LONGEST_POLL_SECONDS
         time.sleep(pause)
         pause = min(1.3 * pause, _LONGEST_POLL_SECONDS)
-
-
-def _mismatch(purposes: list[str]) -> str:
-    places = "; ".join(
-        f"{named(rank for rank, own in enumerate(purposes) if own == purpose)} reached {purpose}"
-        for purpose in dict.fromkeys(purposes)
-    )
-    return (
-        f"The ranks did not reach the same collective: {places}. Every rank must make the same calls with the same "
-        "shapes, and exact shards differ in length. Reduce with `self.log` or a torchmetrics metric, or collect "
-        "locally and call `lightning_inputgrad.gather` on every rank at epoch end, or pass `exact_sharding=False` to "
-        "the strategy to pad the shards."
-    )

@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 
-from lightning_inputgrad._ranks import rendezvous
+from lightning_inputgrad._ranks import diagnosis, rendezvous
 from lightning_inputgrad._upstream import torch_private
 from tests.support.models import callback, loader, module, points, true_score
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
@@ -55,7 +55,7 @@ def test_slurm_requeues_while_the_ranks_are_in_different_batches(batches):
 
 
 def _frozen(rank, culprit):
-    rendezvous.PRESUMED_DEAD_SECONDS = 2
+    diagnosis.PRESUMED_DEAD_SECONDS = 2
     model = module(pl, step=lambda self, x: rank == culprit and os.kill(os.getpid(), signal.SIGSTOP))
     ddp_trainer().test(model, loader(4))
 
