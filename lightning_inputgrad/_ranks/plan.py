@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,31 +41,36 @@ class Listing:
 
     def __init__(self, most: dict[Source, int | None], states: list[Any], advance: bool) -> None:
         self._most, self._states, self._advance = most, states, advance
-        for source in most:
-            source.items, source.draw_all = None, self.draw
+        self._items: dict[Source, list[Any]] = {}
 
-    def draw(self) -> None:
-        """List all sources from rank 0's generators: shards of different permutations would overlap."""
-        if any(source.items is None for source in self._most):
-            with drawing_from(self._states, self._advance):
-                for source in self._most:
-                    # One process's loader draws its workers' seed first, and should get the same order.
-                    torch.empty((), dtype=torch.int64, device="cpu").random_()
-                    most, size = self._most[source], source.known_size
-                    source.items = source.draw(most if size is None else min(size, most or size))
+    def items(self, source: Source) -> list[Any]:
+        if not self._items:
+            self._items = self._draw()
+        return self._items[source]
 
     def digests(self) -> dict[str, bytes]:
         """What must be the same on all ranks, by the name of its sampler."""
-        self.draw()
+        listed = {source: self.items(source) for source in self._most}
         return {
-            f"{source.name} of evaluation loader {index}": hashlib.sha256(_as_bytes(source)).digest()
-            for index, source in enumerate(self._most)
+            f"{source.name} of evaluation loader {index}": _digest(source.known_size, items)
+            for index, (source, items) in enumerate(listed.items())
             if not source.is_split
         }
 
+    def _draw(self) -> dict[Source, list[Any]]:
+        """List all sources from rank 0's generators: shards of different permutations would overlap."""
+        items = {}
+        with drawing_from(self._states, self._advance):
+            for source, most in self._most.items():
+                # One process's loader draws its workers' seed first, and should get the same order.
+                torch.empty((), dtype=torch.int64, device="cpu").random_()
+                size = source.known_size
+                items[source] = source.draw(most if size is None else min(size, most or size))
+        return items
+
 
 class Plan:
-    """Sets each source's own batches. ``sources`` has ``None`` for a loader that cannot be indexed."""
+    """Assigns this rank's batches to each source. ``sources`` has ``None`` for a loader that cannot be indexed."""
 
     def __init__(
         self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any], advance: bool
@@ -74,8 +79,6 @@ class Plan:
         parts = [[source] for source in sources] if mode == "sequential" else [list(sources)]
         most = {source: self._most_items(source, part) for part in parts for source in part if source}
         self.listing = Listing(most, states, advance)
-        if any(source.known_size is None for source in most):
-            self.listing.draw()
         # What `trainer.num_val_batches` and its kin report.
         self.counts: dict[Source, int] = {}
         self.numbering = [self._plan(part) for part in parts]
@@ -98,16 +101,20 @@ class Plan:
             return Numbering.DEALT if rules.ordered else Numbering.LOCAL
         if rules.ordered and rules.streams_are_shared and not any(source.is_split for source in ours):
             for source in ours:
-                source.own = _Batches(range(self._size(source)), source)
-                self.counts[source] = rules.apply_limit(len(source.own))
+                whole = self._share(source, 0, 1)
+                self._assign(source, whole, rules.apply_limit(len(whole)))
             return Numbering.SHARED
         for source in ours:
             self._deal_samples(source, is_cycled=self._mode == "max_size_cycle" and not is_whole)
         return Numbering.SPLIT if rules.ordered else Numbering.LOCAL
 
+    def _assign(self, source: Source, positions: Sequence[range], count: int) -> None:
+        source.assign(positions, partial(self.listing.items, source))
+        self.counts[source] = count
+
     def _size(self, source: Source) -> int:
         size = source.known_size
-        return len(source.items or ()) if size is None else size
+        return len(self.listing.items(source)) if size is None else size
 
     def _share(self, source: Source, rank: int, world_size: int) -> "_Batches":
         return _Batches(range(rank, self._size(source), world_size), source)
@@ -121,17 +128,14 @@ class Plan:
     def _deal_samples(self, source: Source, is_cycled: bool) -> None:
         rules = self._rules
         if source.is_split:
-            own = self._share(source, 0, 1)
-            longest = max(len(own), length_of(source.loader) or 0)
+            share = self._share(source, 0, 1)
+            longest = max(len(share), length_of(source.loader) or 0)
         else:
-            own, longest = (
-                self._share(source, rules.rank, rules.world_size),
-                len(self._share(source, 0, rules.world_size)),
-            )
-            if is_cycled and not own:  # an empty loader would end the others, and this one repeats anyway
-                own = self._share(source, 0, 1)
-        source.own = own
-        self.counts[source] = min(len(own), rules.apply_limit(longest))
+            share = self._share(source, rules.rank, rules.world_size)
+            longest = len(self._share(source, 0, rules.world_size))
+            if is_cycled and not share:  # an empty loader would end the others, and this one repeats anyway
+                share = self._share(source, 0, 1)
+        self._assign(source, share, min(len(share), rules.apply_limit(longest)))
 
     def _deal_batches(self, sources: Sequence[Source]) -> None:
         rules = self._rules
@@ -147,8 +151,8 @@ class Plan:
         total = int(min(total, rules.most_batches)) if rules.ordered else total
         for source, whole, length in zip(sources, wholes, lengths, strict=True):
             numbers = range(rules.rank, total if is_cycled else min(total, len(whole)), rules.world_size)
-            source.own = [whole[number % len(whole)] for number in numbers]
-            self.counts[source] = length if rules.ordered else len(numbers)
+            positions = [whole[number % len(whole)] for number in numbers]
+            self._assign(source, positions, length if rules.ordered else len(numbers))
 
 
 class _Batches(Sequence[range]):
@@ -167,7 +171,7 @@ class _Batches(Sequence[range]):
         return self._positions[index * self._size :][: self._size]
 
 
-def _as_bytes(source: Source) -> bytes:
-    # Tensors pickle their address and print only in part, so they go as lists.
-    items = [item.tolist() if hasattr(item, "tolist") else item for item in source.items or ()]
-    return pickle.dumps((source.known_size, repr(items)))
+def _digest(size: int | None, items: list[Any]) -> bytes:
+    # Tensors print only in part, so they go as lists.
+    plain = [item.tolist() if hasattr(item, "tolist") else item for item in items]
+    return hashlib.sha256(repr((size, plain)).encode()).digest()

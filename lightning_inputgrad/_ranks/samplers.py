@@ -45,10 +45,7 @@ def copy_with(original: Any, **attributes: object) -> Any:
 
 
 class Source:
-    """The items that a loader draws: samples, or whole batches if only its batch sampler knows what may share one.
-
-    A plan sets ``own``, the positions of the items in each of this rank's batches.
-    """
+    """The items that a loader draws: samples, or whole batches if only its batch sampler knows what may share one."""
 
     def __init__(self, loader: DataLoader, rank: int, world_size: int, ordered: bool, predicting: bool) -> None:
         self.loader = loader
@@ -68,9 +65,8 @@ class Source:
             (sampler.rank, sampler.num_replicas) != (rank, world_size)
             or (not ordered and (self.is_custom or not _deals_in_turn(sampler)))
         )
-        self.own: Sequence[range] | None = None
-        self.items: list[Any] | None = None
-        self.draw_all: Callable[[], object] | None = None
+        self._positions: Sequence[range] | None = None
+        self._items: Callable[[], list[Any]] = list
 
     @property
     def name(self) -> str:
@@ -115,15 +111,23 @@ class Source:
         samples, batches = Share(self, self._sampler, flat=True), Share(self, self._batches, flat=False)
         return with_samplers(self.loader, sampler=samples, batch_sampler=batches)
 
-    def own_batches(self) -> Iterator[Any]:
-        # As late as possible, since a hook at the start of the evaluation may still change the sampler.
-        assert self.draw_all is not None
-        self.draw_all()
-        assert self.own is not None
-        assert self.items is not None
-        for positions in self.own:
-            if batch := self.items[positions.start : positions.stop : positions.step]:
+    def assign(self, positions: Sequence[range], items: Callable[[], list[Any]]) -> None:
+        """Give this rank a batch for each of ``positions``, which point into what ``items()`` returns."""
+        self._positions, self._items = positions, items
+
+    def assigned_batches(self) -> Iterator[Any]:
+        # Listed as late as possible, since a hook at the start of the evaluation may still change the sampler.
+        items = self._items()
+        for positions in self._positions or ():
+            if batch := items[positions.start : positions.stop : positions.step]:
                 yield batch[0] if self.is_custom or self._batches is None else batch
+
+    def assigned_length(self, in_samples: bool) -> int:
+        if self._positions is None:
+            return _UNPLANNED
+        if not in_samples:
+            return len(self._positions)
+        return sum(map(len, self.assigned_batches() if self.is_custom else self._positions))
 
     def _samples(self) -> Any:
         sampler: Any = self._sampler
@@ -152,16 +156,11 @@ class Share:
         return getattr(self._replaced, name)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self.inputgrad_source.own_batches()
+        batches = self.inputgrad_source.assigned_batches()
         return chain.from_iterable(batches) if self._flat else batches
 
     def __len__(self) -> int:
-        source = self.inputgrad_source
-        if source.own is None:
-            return _UNPLANNED
-        if not self._flat:
-            return len(source.own)
-        return sum(map(len, source.own_batches() if source.is_custom else source.own))
+        return self.inputgrad_source.assigned_length(in_samples=self._flat)
 
 
 def source_of(loader: Any) -> Source | None:
