@@ -26,7 +26,7 @@ def timed(size: Size, trainable: bool, rounds: int, *residuals: Residual) -> lis
     for residual in residuals[1:]:
         torch.testing.assert_close(residual(net, x), expected, rtol=1e-3, atol=1e-5)
     del expected
-    return list(interleaved({own: partial(step, own, net, x) for own in residuals}, rounds).values())
+    return list(interleaved({residual: partial(step, residual, net, x) for residual in residuals}, rounds).values())
 
 
 def speedup(problem: Problem, trainable: bool, rounds: int) -> str:
@@ -65,10 +65,10 @@ def compare_headline(rounds: int) -> None:
         for problem in HEADLINE:
             net, x = problem.size.build(trainable)
             residuals = problem.nested, problem.ours, partial(problem.ours, fused=True)
-            runs = {own: partial(step, own, net, x) for own in residuals}
+            runs = {contender: partial(step, contender, net, x) for contender in residuals}
             runs[products_alone] = products_alone(net, x, problem.size.inputs + 2)
             baseline, *others = interleaved(runs, rounds).values()
-            speedups = [f"{ratio(baseline, own):.2f}x" for own in others]
+            speedups = [f"{ratio(baseline, contender):.2f}x" for contender in others]
             rows.append([str(problem), f"{statistics.median(baseline) * 1e3:.0f} ms", *speedups])
         print_table([mode, "Nested autograd", "`ops`", "`fused=True`", "Matrix products alone"], rows)
 
@@ -99,9 +99,9 @@ def compare_small_sizes(rounds: int) -> None:
         for problem in (HEADLINE[0], HEADLINE[-1]):
             sized = [problem._replace(size=problem.size._replace(rows=count)) for count in counts]
             fallbacks = [
-                Problem(own.size, partial(uncovered, own.nested), partial(uncovered, own.ours)) for own in sized[2:]
+                Problem(case.size, partial(uncovered, case.nested), partial(uncovered, case.ours)) for case in sized[2:]
             ]
-            cells = [speedup(own, trainable, 3 * rounds) for own in (*sized, *fallbacks)]
+            cells = [speedup(case, trainable, 3 * rounds) for case in (*sized, *fallbacks)]
             rows.append([f"{mode}, {str(problem).rpartition(',')[0]}", *cells])
     print_table(["Rows", *map(str, counts), *(f"{count}, no rule" for count in counts[2:])], rows)
 
@@ -121,7 +121,9 @@ def compare_memory(device: str) -> None:
         cells = []
         for trainable in MODES.values():
             net, x = problem.size.build(trainable)
-            theirs, ours = (peak_mib(partial(step, own, net, x), device) for own in (problem.nested, problem.ours))
+            theirs, ours = (
+                peak_mib(partial(step, residual, net, x), device) for residual in (problem.nested, problem.ours)
+            )
             cells += [f"{theirs:.0f}", f"{ours:.1f} ({theirs / ours:.1f}x)"]
         rows.append([str(problem), *cells])
     print_table(["Peak MiB", "Evaluation, autograd", "`ops`", "Training, autograd", "`ops`"], rows)

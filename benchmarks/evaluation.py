@@ -112,7 +112,9 @@ def measure(rank: int, port: int, rounds: int) -> None:
     steps = {f"Validation, {rows} rows": partial(batch_seconds, rows=rows) for rows in (1536, 8)}
     for label, seconds in {**steps, "Training, 1024 rows": training_seconds}.items():
         *ours, stock = zip(*([seconds(name) for name in CONTENDERS] for _ in range(rounds)), strict=True)
-        times.append([label, *(f"{ratio(own, stock):.3f}" for own in ours), f"{statistics.median(stock) * 1e3:.1f} ms"])
+        times.append(
+            [label, *(f"{ratio(figure, stock):.3f}" for figure in ours), f"{statistics.median(stock) * 1e3:.1f} ms"]
+        )
     memory = [
         [
             f"{stage}, {batches}",
@@ -121,7 +123,7 @@ def measure(rank: int, port: int, rounds: int) -> None:
         for stage in ("validate", "predict")
         for batches in (10, 100)
     ]
-    ordered = [[str(count), *(f"{own:.2f}" for own in ordered_prediction(count))] for count in (200, 2000)]
+    ordered = [[str(count), *(f"{figure:.2f}" for figure in ordered_prediction(count))] for count in (200, 2000)]
     if rank == 0:
         print_machine()
         print_table(["Collectives: names, batches", *CONTENDERS], counts)

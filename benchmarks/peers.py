@@ -70,11 +70,13 @@ def jax_step(problem: Problem, net: nn.Sequential, x: Tensor, with_folx: bool) -
             return folx.forward_laplacian(u)(point).laplacian
         unit = jnp.eye(len(point))
         if problem.ours is not burgers:
-            return jax.vmap(lambda own: along(along(u, own), own)(point))(unit).sum(0)
+            return jax.vmap(lambda direction: along(along(u, direction), direction)(point))(unit).sum(0)
         (value, u_x), (_, u_xx) = jax.jvp(lambda h: jax.jvp(u, (h,), (unit[0],)), (point,), (unit[0],))
         return along(u, unit[1])(point) + value * u_x - 0.01 * u_xx
 
-    layers = [(jnp.array(own.weight.detach().T.numpy()), jnp.array(own.bias.detach().numpy())) for own in net[::2]]
+    layers = [
+        (jnp.array(layer.weight.detach().T.numpy()), jnp.array(layer.bias.detach().numpy())) for layer in net[::2]
+    ]
     residual, points = jax.jit(jax.vmap(at, (None, 0))), jnp.array(x.numpy())
     np.testing.assert_allclose(residual(layers, points), problem.ours(net, x).detach(), rtol=1e-3, atol=1e-5)
     trains = net[0].weight.requires_grad
@@ -87,10 +89,14 @@ def contenders(problem: Problem, trainable: bool) -> dict[str, Callable[[], obje
     is_burgers = problem.ours is burgers
     residuals = {"nested": problem.nested, "`ops`": problem.ours, "`torch.func`": partial(functional, is_burgers)}
     optional = {"DeepXDE": ("deepxde", with_deepxde), "PINA": ("pina", with_pina)}
-    residuals |= {name: partial(own, is_burgers) for name, (package, own) in optional.items() if find_spec(package)}
+    residuals |= {
+        name: partial(residual, is_burgers) for name, (package, residual) in optional.items() if find_spec(package)
+    }
     for residual in residuals.values():
         torch.testing.assert_close(residual(net, x), problem.nested(net, x))
-    runs: dict[str, Callable[[], object]] = {name: partial(step, own, net, x) for name, own in residuals.items()}
+    runs: dict[str, Callable[[], object]] = {
+        name: partial(step, residual, net, x) for name, residual in residuals.items()
+    }
     if find_spec("jax") and find_spec("folx"):
         runs["JAX, `jvp`"] = jax_step(problem, net, x, with_folx=False)
         if not is_burgers:  # folx sums over all inputs
@@ -108,10 +114,10 @@ def main() -> None:
         for problem in HEADLINE:
             seconds = interleaved(contenders(problem, trainable), args.rounds)
             baseline = seconds.pop("nested")
-            speedups.append({name: f"{ratio(baseline, own):.2f}x" for name, own in seconds.items()})
+            speedups.append({name: f"{ratio(baseline, figures):.2f}x" for name, figures in seconds.items()})
         rows = [
-            [str(problem), *(own.get(name, "") for name in speedups[0])]
-            for problem, own in zip(HEADLINE, speedups, strict=True)
+            [str(problem), *(figures.get(name, "") for name in speedups[0])]
+            for problem, figures in zip(HEADLINE, speedups, strict=True)
         ]
         print_table([mode, *speedups[0]], rows)
 

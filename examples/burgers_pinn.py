@@ -124,8 +124,8 @@ def train(model: BurgersPINN, phases: list[Phase], devices: int, seed: int, out:
             enable_progress_bar=False,
         )
         # Each step takes all of this rank's points. One L-BFGS step holds a whole epoch of iterations.
-        own = collocation_points(phase.points, seed).tensor_split(devices)[trainer.global_rank]
-        batches = [own] * (STEPS_PER_EPOCH if phase.optimizer == "Adam" else 1)
+        share = collocation_points(phase.points, seed).tensor_split(devices)[trainer.global_rank]
+        batches = [share] * (STEPS_PER_EPOCH if phase.optimizer == "Adam" else 1)
         sampler = DistributedSampler(batches, num_replicas=1, rank=0)  # they are split already
         trainer.fit(model, DataLoader(batches, batch_size=None, sampler=sampler), unseen)
     return trainer

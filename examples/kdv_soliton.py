@@ -131,7 +131,7 @@ def main() -> None:
     predictions = trainer.predict(model, DataLoader(grid.float().split(4096), batch_size=None))
 
     if trainer.is_global_zero:
-        u, exact = (own.view(len(X), len(T)).numpy() for own in (torch.cat(predictions), soliton(grid)))
+        u, exact = (values.view(len(X), len(T)).numpy() for values in (torch.cat(predictions), soliton(grid)))
         args.out.mkdir(parents=True, exist_ok=True)
         np.savez(args.out / "solution.npz", x=X, t=T, u=u)
         plot(u, exact, model.points[EVEN_POINTS:], args.out / "solution.png")

@@ -72,7 +72,7 @@ class Loaders(Participant):
         self._check_cycles(everyones)
         # On a rank that expects no batch, Lightning skips the loop and `ModelCheckpoint` saves at another time.
         counts[:] = self._nonzero_counts = [
-            own or int(any(all_)) for own, *all_ in zip(counts, *everyones, strict=True)
+            count or int(any(all_)) for count, *all_ in zip(counts, *everyones, strict=True)
         ]
 
     @override
@@ -106,9 +106,9 @@ class Loaders(Participant):
     @override
     def around_start_hooks(self, proceed: Proceed) -> None:
         proceed()
-        own = self.plan.listing.digests() if self.plan else {}
-        for theirs in self._rendezvous.meet("the splitting of the loaders", own):
-            for name, _ in sorted(own.items() ^ theirs.items()):
+        digests = self.plan.listing.digests() if self.plan else {}
+        for theirs in self._rendezvous.meet("the splitting of the loaders", digests):
+            for name, _ in sorted(digests.items() ^ theirs.items()):
                 raise RankSyncError(
                     f"The {name} yields different indices on different ranks, so splitting it would lose samples. If "
                     "each rank already has its own shard, pass `Trainer(use_distributed_sampler=False)`. Otherwise "
@@ -152,7 +152,9 @@ class Loaders(Participant):
         )
         # In `fit`, the generators are training's or are thrown away after the run.
         self.plan = Plan(sources, mode, rules, states, advance=trainer.state.fn != "fit")
-        counts[:] = [self.plan.counts[source] if source else own for source, own in zip(sources, counts, strict=True)]
+        counts[:] = [
+            self.plan.counts[source] if source else count for source, count in zip(sources, counts, strict=True)
+        ]
 
     def _check_layout(self) -> None:
         asked = dict(self.trainer.distributed_sampler_kwargs or {})

@@ -117,13 +117,13 @@ class LoggedValues(Participant):
 
     def _merge(self, purpose: str, flag: bool) -> list[bool]:
         """Merge what any rank logged since the last merge, and return each rank's ``flag``."""
-        own, self._unmerged = self._unmerged, {}
-        notes = self._rendezvous.meet(purpose, (flag, own))
-        calls = _union([calls for _, calls in notes]) | own
+        logged_here, self._unmerged = self._unmerged, {}
+        notes = self._rendezvous.meet(purpose, (flag, logged_here))
+        calls = _union([calls for _, calls in notes]) | logged_here
         if calls:
             gathered = self._rendezvous.gather(
                 "the exchange of logged values",
-                {key: self._contribution(key, call, key in own) for key, call in calls.items()},
+                {key: self._contribution(key, call, key in logged_here) for key, call in calls.items()},
             )
             for key, call in calls.items():
                 self._settle(key, call, [gathered[rank][key] for rank in call.contributors or range(len(gathered))])

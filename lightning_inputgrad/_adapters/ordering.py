@@ -88,7 +88,7 @@ class Ordering(Participant):
     def _compare(self, purpose: str, only_common: bool) -> None:
         everyones: list[Readings] = self._rendezvous.meet(purpose, self._readings)
         for loader in sorted(set().union(*everyones)):
-            if len({own.get(loader) for own in everyones if loader in own or not only_common}) > 1:
+            if len({readings.get(loader) for readings in everyones if loader in readings or not only_common}) > 1:
                 raise RankSyncError(
                     f"Loader {loader} is a stream that differs between the ranks, so `ordered=True` cannot deal out "
                     "its batches. If each rank already reads its own share, pass "

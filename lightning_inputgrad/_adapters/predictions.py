@@ -39,8 +39,8 @@ class Predictions(Participant):
         if self._gathers and self.loop.return_predictions:
             lists = [*lightning_private.stored_predictions(self.loop), *self.loop.epoch_batch_indices]
             by_rank = gather_objects("the gathering of predictions", portable(lists))
-            for own, *parts in zip(lists, *by_rank, strict=True):
-                own[:] = in_turn(parts)
+            for stored, *parts in zip(lists, *by_rank, strict=True):
+                stored[:] = in_turn(parts)
         return proceed()
 
 

@@ -41,8 +41,8 @@ class ShortestTraining(Participant):
         proceed()
         self._is_new, fit_loop = True, self.trainer.fit_loop
         loader = lightning_private.training_loader(fit_loop)
-        own = (min if lightning_private.combined(fit_loop).mode == "min_size" else max)(loader.limits)
-        lengths = self._rendezvous.gather("the counting of training batches", own, patient=True)
+        length = (min if lightning_private.combined(fit_loop).mode == "min_size" else max)(loader.limits)
+        lengths = self._rendezvous.gather("the counting of training batches", length, patient=True)
         self.account_for([length > 0 for length in lengths], is_first=True)
         if min(lengths) < max(lengths) < math.inf:
             self._warn(f"The ranks have {lengths} training batches")
@@ -79,7 +79,7 @@ class _CommonBatches:
         self._loader, self._training = loader, training
         # A loader that resumes from its own state may rightly have nothing left of its epoch.
         self._is_first = not (
-            training.trainer.ckpt_path and any(hasattr(own, "state_dict") for own in loader.flattened)
+            training.trainer.ckpt_path and any(hasattr(part, "state_dict") for part in loader.flattened)
         )
         self._has_ended = False
 

@@ -70,7 +70,10 @@ class Freeze:
 
     def __enter__(self) -> "Freeze":
         kept = kept_parameters(self._module, self._patterns, self._wrapper)
-        self.thawed = {id(own): Thawed(own, own.requires_grad, own.grad) for own in self._module.parameters()}
+        self.thawed = {
+            id(parameter): Thawed(parameter, parameter.requires_grad, parameter.grad)
+            for parameter in self._module.parameters()
+        }
         with ExitStack() as undo:
             undo.push(self)
             for thawed in self.thawed.values():

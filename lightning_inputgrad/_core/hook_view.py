@@ -64,7 +64,7 @@ class HookView(TorchFunctionMode):
             if func in _SETTERS:
                 return self._set_flag(thawed, func, args, kwargs)
             if func in _NEED_THE_FLAG:
-                return _with_own_flag(thawed, func, args, kwargs)
+                return _with_users_flag(thawed, func, args, kwargs)
         if name in _EXPORTS and (name != "__deepcopy__" or not args[0].is_leaf):
             return func(args[0].detach(), *args[1:], **kwargs)
         is_in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
@@ -90,7 +90,7 @@ class HookView(TorchFunctionMode):
         return id(base) in self._freeze.thawed or (base.is_leaf and base.requires_grad)
 
 
-def _with_own_flag(thawed: Thawed, func: Any, args: tuple, kwargs: dict) -> Any:
+def _with_users_flag(thawed: Thawed, func: Any, args: tuple, kwargs: dict) -> Any:
     actual = thawed.parameter.requires_grad
     thawed.parameter.requires_grad = thawed.requires_grad
     try:

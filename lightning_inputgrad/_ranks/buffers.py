@@ -27,7 +27,9 @@ def shared_buffers(module: nn.Module, wrapper: DistributedDataParallel | None) -
 @contextmanager
 def buffers_of_rank_zero(buffers: dict[str, Tensor], group: "dist.ProcessGroup") -> Iterator[None]:
     """Give every rank the buffers that a checkpoint would hold, then return its own so that training is unchanged."""
-    forms = gather_objects("the sharing of buffers", {name: (own.shape, own.dtype) for name, own in buffers.items()})
+    forms = gather_objects(
+        "the sharing of buffers", {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
+    )
     first, *others = (forms[rank] for rank in dist.get_process_group_ranks(group))
     alike = [buffers[name] for name, form in first.items() if all(other.get(name) == form for other in others)]
     received = [buffer.detach().clone(memory_format=torch.contiguous_format) for buffer in alike]
@@ -44,6 +46,6 @@ def buffers_of_rank_zero(buffers: dict[str, Tensor], group: "dist.ProcessGroup")
             buffer.copy_(theirs)
         yield
     finally:
-        for buffer, own, theirs in lent:
+        for buffer, original, theirs in lent:
             if torch.equal(buffer, theirs):  # what evaluation wrote on purpose stays
-                buffer.copy_(own)
+                buffer.copy_(original)

@@ -45,11 +45,11 @@ def gather_objects(purpose: str, payload: T) -> list[T]:
         return Rendezvous.current.gather(purpose, payload, patient=not Rendezvous.current.position.in_evaluation)
     # An error travels in place of the payload, since the other ranks would wait for a rank that raised here.
     try:
-        own: bytes | str = pickle.dumps(payload)
+        message: bytes | str = pickle.dumps(payload)
     except Exception as error:
-        own = repr(error)
+        message = repr(error)
     gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
+    dist.all_gather_object(gathered, message)
     for rank, part in enumerate(gathered):
         if isinstance(part, str):
             raise TypeError(f"Rank {rank} cannot pickle its part of {purpose} ({part}). Pass tensors and plain data.")

@@ -30,12 +30,12 @@ def merge_totals(reduction: str, totals: Sequence[tuple[float, int, torch.dtype]
 
 def local_states(metric: Metric) -> States | None:
     """A metric's states, ready to be sent, or ``None`` if this rank has not added to them."""
-    own = torchmetrics_private.states_of(metric)
-    if not metric.update_called and all(_is_default(state.value, state.default) for state in own):
+    declared = torchmetrics_private.states_of(metric)
+    if not metric.update_called and all(_is_default(state.value, state.default) for state in declared):
         return None
     states = {
         name: [dim_zero_cat(value)] if reduction is dim_zero_cat and isinstance(value, list) and value else value
-        for name, value, _, reduction in own
+        for name, value, _, reduction in declared
     }
     # Copies, because a pickled view takes its whole storage along.
     return map_tensors(states, lambda tensor: tensor.detach().to("cpu", copy=True))

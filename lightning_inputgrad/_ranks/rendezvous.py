@@ -121,10 +121,10 @@ class Rendezvous:
             self._meetings -= 1  # the sizes are needed, so wait on at the same meeting
             self.position.calls -= 1
         data.extend(bytes(max(sizes) - len(data)))
-        own = torch.frombuffer(data, dtype=torch.uint8).to(self._device)
-        parts = [torch.empty_like(own) for _ in sizes]
-        self._await_work(dist.all_gather(parts, own, async_op=True), purpose)
-        del data, own
+        sent = torch.frombuffer(data, dtype=torch.uint8).to(self._device)
+        parts = [torch.empty_like(sent) for _ in sizes]
+        self._await_work(dist.all_gather(parts, sent, async_op=True), purpose)
+        del data, sent
         return [pickle.loads(parts.pop(0)[:size].cpu().numpy().data) for size in sizes]
 
     def report(self, error: BaseException, kill_children: Callable[[], None]) -> None:

@@ -181,11 +181,11 @@ def _listed(sampler: Any) -> list[Any]:
 
 def _unpadded(sampler: Any) -> list[Any]:
     """The samples of the user's ``DistributedSampler``, without those that it repeats."""
-    own, size = _listed(sampler), len(sampler.dataset)
+    samples, size = _listed(sampler), len(sampler.dataset)
     if sampler.total_size <= size:
-        return own
+        return samples
     if _deals_in_turn(sampler):
-        return own[: len(range(sampler.rank, size, sampler.num_replicas))]
+        return samples[: len(range(sampler.rank, size, sampler.num_replicas))]
     # A subclass may pad anywhere, so ask it what the other ranks get.
     shards = [_listed(copy_with(sampler, rank=rank)) for rank in range(sampler.num_replicas)]
     owners: dict[Any, int] = {}
@@ -193,11 +193,11 @@ def _unpadded(sampler: Any) -> list[Any]:
         for rank, index in enumerate(indices):
             if index is not None:
                 owners.setdefault(index, rank)
-    if len(owners) == size and shards[sampler.rank] == own:
-        return [index for index in dict.fromkeys(own) if owners[index] == sampler.rank]
+    if len(owners) == size and shards[sampler.rank] == samples:
+        return [index for index in dict.fromkeys(samples) if owners[index] == sampler.rank]
     warnings.warn(
         f"Cannot tell which samples {type(sampler).__name__} repeats as padding, so some may count twice. "
         "Pass a sampler over the whole data set, which the strategy then splits.",
         stacklevel=2,
     )
-    return own
+    return samples

@@ -165,14 +165,14 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
     stack: list[Any] = []
     previous = None
     for _ in range(torch._C._len_torch_function_stack()):
-        if isinstance(own := torch._C._pop_torch_function_stack(), kind):
-            previous = own
+        if isinstance(active := torch._C._pop_torch_function_stack(), kind):
+            previous = active
         else:
-            stack.insert(0, own)
+            stack.insert(0, active)
     if mode is not None:
         stack.insert(bool(stack) and isinstance(stack[0], DeviceContext), mode)
-    for own in stack:
-        torch._C._push_on_torch_function_stack(own)
+    for active in stack:
+        torch._C._push_on_torch_function_stack(active)
     return previous
 
 
@@ -219,7 +219,11 @@ class Operation(NamedTuple):
 def describe(func: Any) -> Operation:
     name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
     arguments = enumerate(func._schema.arguments)
-    written = tuple((position, own.name) for position, own in arguments if own.alias_info and own.alias_info.is_write)
+    written = tuple(
+        (position, argument.name)
+        for position, argument in arguments
+        if argument.alias_info and argument.alias_info.is_write
+    )
     functional = func
     if name.endswith("_") and not name.endswith("__"):
         name = name[:-1]

@@ -52,7 +52,7 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return tuple([own.clone(memory_format=torch.contiguous_format) for own in derivatives])
+        return tuple([derivative.clone(memory_format=torch.contiguous_format) for derivative in derivatives])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

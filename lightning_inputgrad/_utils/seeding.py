@@ -84,7 +84,7 @@ def drawing_from(states: list[Any], advance: bool) -> Iterator[None]:
     """Draw what a process with these ``cpu_states`` would. With ``advance``, generators that were there move on."""
     with ExitStack() as stack:
         for generator, state in zip(_ON_CPU, states, strict=True):
-            if (own := generator.get_state()) != state or not advance:
-                stack.callback(generator.set_state, own)
+            if (current := generator.get_state()) != state or not advance:
+                stack.callback(generator.set_state, current)
                 generator.set_state(state)
         yield

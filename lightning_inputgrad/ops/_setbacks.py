@@ -34,7 +34,9 @@ def setback_of(fn: Callable, kind_of_call: Hashable) -> Setback:
     # A lambda or a bound method is a new object in each call, but the module that it uses lasts.
     with suppress(TypeError, ValueError):  # an owner without weak references, or an empty cell
         cells = (cell.cell_contents for cell in getattr(fn, "__closure__", None) or ())
-        owner = next((own for own in (getattr(fn, "__self__", fn), *cells) if isinstance(own, nn.Module)), fn)
+        owner = next(
+            (candidate for candidate in (getattr(fn, "__self__", fn), *cells) if isinstance(candidate, nn.Module)), fn
+        )
         key = getattr(fn, "__code__", None), getattr(owner, "training", None), kind_of_call
         return _setbacks.setdefault(owner, {}).setdefault(key, Setback())
     return Setback()

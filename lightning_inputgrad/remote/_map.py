@@ -85,13 +85,13 @@ class _Batch:
 
     def gradients(self, cotangents: list[list[Tensor | None]], parameters: int) -> list[Tensor | None]:
         """Those of the items, then those of the parameters."""
-        used = [index for index, own in enumerate(cotangents) if any(tensor is not None for tensor in own)]
+        used = [index for index, of_item in enumerate(cotangents) if any(tensor is not None for tensor in of_item)]
         calls = [(self._tasks[index], self.results[index], _worker.pack(cotangents[index])) for index in used]
         of_items: list[Tensor | None] = [None] * len(self._tasks)
         of_parameters: list[Tensor | None] = [None] * parameters
         for index, reply in zip(used, self._executor.map(_worker.backward, *zip(*calls, strict=True)), strict=True):
-            of_items[index], *own = pickle.loads(reply)
-            of_parameters = list(map(_add, of_parameters, own))
+            of_items[index], *shares = pickle.loads(reply)
+            of_parameters = list(map(_add, of_parameters, shares))
         return of_items + of_parameters
 
 

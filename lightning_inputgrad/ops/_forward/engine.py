@@ -37,8 +37,8 @@ class ForwardPass:
                 *[Reading(-1)] * bool(summed),
                 *[Reading(0)] * (not start),
             ]
-            own, *rest = self._run(streams.directional(len(directions), summed), directions, readings, len(columns))
-            slopes.append(own)
+            slope, *rest = self._run(streams.directional(len(directions), summed), directions, readings, len(columns))
+            slopes.append(slope)
             values += [] if start else [rest.pop()]
             laplacians = [reduce(torch.add, laplacians + rest)]
         jacobian = slopes[0] if len(slopes) == 1 else torch.cat(slopes, 2)

@@ -39,7 +39,7 @@ def kernel(
     def run(*stacks: Tensor) -> None:
         # The kernel has no guards. It was traced for lengths from 2 on, and a GPU's for aligned memory.
         length = stacks[0].numel() // count
-        if length < 2 or (device.type != "cpu" and any(own.data_ptr() % 16 or length % 4 for own in stacks)):
+        if length < 2 or (device.type != "cpu" and any(stack.data_ptr() % 16 or length % 4 for stack in stacks)):
             rule(slopes, streams, *stacks)
         else:
             compiled([length, *(part for stack in stacks for part in stack.unbind())])

@@ -92,8 +92,8 @@ def chain_adjoint(streams: Streams, slope: Sequence[Scaled], gradient: Jet) -> N
     # Each stream takes from those after it only, which are still unchanged.
     for part, terms in zip(parts, _transposed_terms(streams), strict=True):
         part.mul_(slope[0][1])
-        for weight, later, own in terms if len(slope) > 1 else ():
-            part.addcmul_(parts[later], slope[own][1], value=weight * slope[own][0])
+        for weight, later, stream in terms if len(slope) > 1 else ():
+            part.addcmul_(parts[later], slope[stream][1], value=weight * slope[stream][0])
 
 
 def sum_of_products(terms: Iterable[tuple[float, Tensor, Tensor]]) -> Scaled:

@@ -16,7 +16,9 @@ def propagate(replay: Replay, x: Tensor, with_graph: bool) -> Sequence[Tensor]:
     with without_autocast(x.device), torch_private.without_function_modes():
         if not with_graph:
             return replay.forward(x.detach(), None)[0]
-        constants = (own.original if own.value.has_gradient else own.seen for own in replay.program.constants)
+        constants = (
+            constant.original if constant.value.has_gradient else constant.seen for constant in replay.program.constants
+        )
         return _Propagate.apply(replay, x, *constants)
 
 
@@ -28,7 +30,8 @@ class _Propagate(torch.autograd.Function):
         holders = [trace.kept for chunk in traces for trace in chunk if trace is not None]
         # Through `save_for_backward`, so that autograd frees the jets and notices a weight that has changed.
         watched = [
-            own.original if own.value.has_gradient or not own.is_copied else None for own in replay.program.constants
+            constant.original if constant.value.has_gradient or not constant.is_copied else None
+            for constant in replay.program.constants
         ]
         ctx.save_for_backward(x, *watched, *(tensor for kept in holders for tensor in kept.values()))
         for kept in holders:
@@ -53,7 +56,10 @@ class _Propagate(torch.autograd.Function):
         pairs = zip(totals, sources, needs, strict=True)
         return (
             None,
-            *(own.reshape(like.shape).to(like) if own is not None and flag else None for own, like, flag in pairs),
+            *(
+                total.reshape(like.shape).to(like) if total is not None and flag else None
+                for total, like, flag in pairs
+            ),
         )
 
 
@@ -62,7 +68,9 @@ def _recorded_gradients(
 ) -> list[Tensor | None]:
     """By autograd, for what the adjoints cannot do: a graph of the gradients, or many of them under ``vmap``."""
     # Aliases, so that a constant that was computed from another source counts once.
-    x, *originals = aliases = [own.view_as(own) if flag else own for own, flag in zip(sources, needs, strict=True)]
+    x, *originals = aliases = [
+        source.view_as(source) if flag else source for source, flag in zip(sources, needs, strict=True)
+    ]
     constants = [
         original.to(data).reshape(data.shape) if flag else data
         for data, original, flag in zip(replay.data, originals, needs[1:], strict=True)

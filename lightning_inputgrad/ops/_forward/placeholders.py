@@ -89,7 +89,7 @@ class Memory:
         self.writes, self.has_gradient = self.writes + 1, self.has_gradient or value.has_gradient
 
     def _with_part(self, program: Program, view: Layout, value: Value) -> Value:
-        old, new = (rearranging.as_matrix(program, own) for own in (self.read(program, self.layout), value))
+        old, new = (rearranging.as_matrix(program, part) for part in (self.read(program, self.layout), value))
         order = torch.arange(old.shape[1], device=program.device)
         sources = torch.arange(new.shape[1], device=program.device) + old.shape[1]
         order = order.scatter(0, self._positions(program, view).flatten(), sources)

@@ -111,10 +111,10 @@ class Program:
         for instruction in reversed(self.instructions):
             if instruction.writes in needed:
                 needed.update(instruction.reads)
-        self.instructions = [own for own in self.instructions if own.writes in needed]
-        self.constants = [own for own in self.constants if own.value.slot in needed]
+        self.instructions = [constant for constant in self.instructions if constant.writes in needed]
+        self.constants = [instruction for instruction in self.constants if instruction.value.slot in needed]
         self.output = output
-        if any(not own.is_snapshot and _is_exported(own.seen) for own in self.constants):
+        if any(not constant.is_snapshot and _is_exported(constant.seen) for constant in self.constants):
             raise Unsupported("`fn` hands a constant to NumPy after using it")
 
 

@@ -65,7 +65,9 @@ class Replay:
         """The results. If ``needs`` says which of ``x`` and the constants need a gradient, also what that takes."""
         schedule, traces = _Schedule(self.program, needs), []
         empty = x.new_empty(len(self._setting.streams), 0, self.program.output.shape[1])
-        results = [x.new_empty(len(x), *own.take(empty, self._directions[:, :0]).shape[1:]) for own in self._readings]
+        results = [
+            x.new_empty(len(x), *reading.take(empty, self._directions[:, :0]).shape[1:]) for reading in self._readings
+        ]
         with torch.inference_mode(needs is None), torch.no_grad():  # the first skips the bookkeeping for views
             for rows, evaluation, training in self._chunks:
                 setting = self._setting._replace(method=evaluation if needs is None else training)
@@ -81,7 +83,9 @@ class Replay:
         """The gradients of ``x`` and the constants. Without ``traces``, each chunk runs forward again first."""
         program, streams = self.program, self._setting.streams
         used = [
-            (own, gradient) for own, gradient in zip(self._readings, gradients, strict=True) if gradient is not None
+            (reading, gradient)
+            for reading, gradient in zip(self._readings, gradients, strict=True)
+            if gradient is not None
         ]
         schedule = _Schedule(program, needs)
         wanted = schedule.wanted(min((reading.order(streams) for reading, _ in used), default=math.inf))
@@ -123,8 +127,8 @@ class Replay:
     ) -> tuple[Tensor, Traces]:
         program, directions = self.program, self._directions_of(rows)
         slots = {
-            own.value.slot: self._part(whole, own.value, rows)
-            for own, whole in zip(program.constants, data, strict=True)
+            constant.value.slot: self._part(whole, constant.value, rows)
+            for constant, whole in zip(program.constants, data, strict=True)
         }
         slots[0] = x.new_zeros(len(setting.streams), len(rows), x.shape[1])
         slots[0][0], slots[0][1 : 1 + len(directions)] = x[rows.start : rows.stop], directions
@@ -161,7 +165,7 @@ class _Schedule:
         self._program = program
         sources = (0, *(constant.value.slot for constant in program.constants))
         self._needing = {slot for slot, flag in zip(sources, needs or (), strict=False) if flag}
-        last_reader = {slot: own.writes for own in program.instructions for slot in own.reads}
+        last_reader = {slot: instruction.writes for instruction in program.instructions for slot in instruction.reads}
         last_reader[program.output.slot] = -1
         owned = {0}
         self._rows = []
@@ -192,10 +196,10 @@ class _Schedule:
         """
         values, lowest, wanted = self._program.values, {self._program.output.slot: order}, []
         for step, reads, writes in reversed(self._program.instructions):
-            own, degrees, flags = lowest.get(writes, math.inf), [values[slot].degree for slot in reads], []
-            is_reached = own < math.inf and own <= values[writes].degree and step.has_adjoint
+            of_result, degrees, flags = lowest.get(writes, math.inf), [values[slot].degree for slot in reads], []
+            is_reached = of_result < math.inf and of_result <= values[writes].degree and step.has_adjoint
             for position, slot in enumerate(reads):
-                theirs = 0 if step.mixes_orders(position, degrees) else own
+                theirs = 0 if step.mixes_orders(position, degrees) else of_result
                 # Of the input's streams only the value leads to `x`.
                 flags.append(is_reached and slot in self._needing and theirs <= (degrees[position] if slot else 0))
                 if flags[-1]:

@@ -120,7 +120,10 @@ def _softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> 
     # Torch's own slope, which is exactly 1 above the threshold.
     first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
     gate = SIGMOID.from_value(first, order - 1)[:order]
-    return [F.softplus(v, beta, threshold), *(own if beta**k == 1 else own * beta**k for k, own in enumerate(gate))]
+    return [
+        F.softplus(v, beta, threshold),
+        *(slope if beta**k == 1 else slope * beta**k for k, slope in enumerate(gate)),
+    ]
 
 
 def _relu(v: Tensor, order: int) -> list[Tensor]:

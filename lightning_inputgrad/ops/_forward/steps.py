@@ -66,7 +66,7 @@ def _summed_to(gradient: Tensor, shape: Sequence[int], is_shared: bool = False) 
 
 
 def _can_hold(target: Tensor, other: Tensor) -> bool:
-    return all(theirs in (1, own) for own, theirs in zip(target.shape, other.shape, strict=True))
+    return all(theirs in (1, length) for length, theirs in zip(target.shape, other.shape, strict=True))
 
 
 # --- Without derivatives ---

@@ -50,18 +50,20 @@ class Streams:
 def directional(directions: int, summed: int) -> Streams:
     """A slope along each direction. Then, unless ``summed`` is 0, the Laplacian over that many of the first."""
     orders = (0, *[1] * directions)
-    leibniz = ((Term(1, 0, 0),), *((Term(1, 0, own), Term(1, own, 0)) for own in range(1, len(orders))))
+    leibniz = ((Term(1, 0, 0),), *((Term(1, 0, stream), Term(1, stream, 0)) for stream in range(1, len(orders))))
     if not summed:
         return Streams(orders, leibniz, {})
     last, squares = len(orders), range(1, summed + 1)
-    terms = (Term(1, 0, last), *(Term(2, own, own) for own in squares), Term(1, last, 0))
-    return Streams((*orders, 2), (*leibniz, terms), {(2, last): tuple(Term(1, own, own) for own in squares)})
+    terms = (Term(1, 0, last), *(Term(2, stream, stream) for stream in squares), Term(1, last, 0))
+    return Streams((*orders, 2), (*leibniz, terms), {(2, last): tuple(Term(1, stream, stream) for stream in squares)})
 
 
 @lru_cache(256)
 def closure(wanted: tuple[Index, ...]) -> tuple[Index, ...]:
     """The derivatives that the ``wanted`` ones are computed from, themselves included."""
-    return tuple(sorted({part for index in wanted for _, part, _ in _splits(index)}, key=lambda own: (len(own), own)))
+    return tuple(
+        sorted({part for index in wanted for _, part, _ in _splits(index)}, key=lambda index: (len(index), index))
+    )
 
 
 @lru_cache(64)

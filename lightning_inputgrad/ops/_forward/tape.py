@@ -164,7 +164,8 @@ class Tape(torch_private.DispatchMode):
         shared = (memory := self._memory_of(args[0]), memory.writes) if is_view else ()
         pairs = zip(values, layouts, strict=True)
         results = [
-            self._placeholder(own, layout, *shared) if isinstance(own, Value) else own.detach() for own, layout in pairs
+            self._placeholder(value, layout, *shared) if isinstance(value, Value) else value.detach()
+            for value, layout in pairs
         ]
         return results if len(results) > 1 or name in _RETURNING_LISTS else results[0]
 

@@ -42,7 +42,7 @@ class ReversePass:
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         with without_autocast(self._x.device):
             slopes = list(self._slopes(again=True))
-            traces = [self._trace(own, dims) for own in slopes]
+            traces = [self._trace(slope, dims) for slope in slopes]
             return self._plain_value(), *self._finish(_stacked(slopes), _stacked(traces))  # type: ignore[return-value]
 
     def laplacian(self, along: Sequence[int] | Tensor) -> Tensor:
@@ -63,7 +63,9 @@ class ReversePass:
         columns = range(self._x.shape[1])
         with without_autocast(self._x.device):
             slopes = self._slopes(again=True)
-            return self._finish(_stacked([_stacked([self._pull(own, dim) for dim in columns]) for own in slopes]))[0]
+            return self._finish(_stacked([_stacked([self._pull(slope, dim) for dim in columns]) for slope in slopes]))[
+                0
+            ]
 
     def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
         passes, by_output = backward_passes(tuple(wanted)), []
@@ -73,7 +75,9 @@ class ReversePass:
                 for prefix, again in passes[1:]:
                     gradients[prefix] = self._pull(gradients[prefix[:-1]], prefix[-1], again)
                 by_output.append([gradients[index[:-1]].narrow(1, index[-1], 1) for index in wanted if index])
-        joined = by_output[0] if len(by_output) == 1 else [torch.cat(own, 1) for own in zip(*by_output, strict=True)]
+        joined = (
+            by_output[0] if len(by_output) == 1 else [torch.cat(columns, 1) for columns in zip(*by_output, strict=True)]
+        )
         results = iter(self._finish(*joined))
         return tuple([next(results) if index else self._plain_value() for index in wanted])
 
@@ -113,10 +117,10 @@ class ReversePass:
     def _finish(self, *derivatives: Tensor) -> Sequence[Tensor]:
         """Results with memory of their own, from tensors with an entry for each column of ``_y`` on axis 1."""
         if self._value.is_complex():
-            derivatives = tuple(torch.complex(own[:, 0::2], own[:, 1::2]) for own in derivatives)
+            derivatives = tuple(torch.complex(derivative[:, 0::2], derivative[:, 1::2]) for derivative in derivatives)
         if self._keep_graph and derivatives:
             return tied(self._y, self._x, *derivatives)
-        return [own.detach().clone(memory_format=torch.contiguous_format) for own in derivatives]
+        return [derivative.detach().clone(memory_format=torch.contiguous_format) for derivative in derivatives]
 
 
 @lru_cache(256)

@@ -82,7 +82,7 @@ def _power(program: Program, base: Operand, exponent: Operand) -> Value:
         if exponent > 0 and exponent == int(exponent):
             return pointwise(program, base, function)
         scale, ratio = _relative(program, base)
-        factor = plain(program, lambda own: own**exponent, base.dtype, scale)
+        factor = plain(program, lambda tensor: tensor**exponent, base.dtype, scale)
         return multiply(program, pointwise(program, ratio, function), factor)
     if isinstance(base, (int, float)):
         if base <= 0:
@@ -115,13 +115,14 @@ def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     ndim, shape = len(a.shape), (*a.shape[:-1], b.shape[-1])
     if a.dtype != b.dtype:
         raise Unsupported("its factors differ in dtype")
-    axes = {own.axis for own in (a, b) if isinstance(own, Value)}
+    axes = {factor.axis for factor in (a, b) if isinstance(factor, Value)}
     (axis, *others), is_pair = axes, isinstance(a, Value) and isinstance(b, Value)
     is_batched = ndim == 3 and axis == 0
     if others or not (is_batched or (not is_pair and axis == ndim - (2 if isinstance(a, Value) else 1))):
         raise Unsupported("it works across rows")
     factors = [
-        own if isinstance(own, Value) else program.constant(own, ndim, 0 if is_batched else None) for own in (a, b)
+        factor if isinstance(factor, Value) else program.constant(factor, ndim, 0 if is_batched else None)
+        for factor in (a, b)
     ]
     return program.add(steps.Linear() if ndim == 2 and axis == 0 else steps.MatrixProduct(), factors, shape, axis)
 

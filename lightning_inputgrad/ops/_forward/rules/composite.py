@@ -95,7 +95,7 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training
         if mean is not None:
             raise Unsupported("it updates running statistics")
         result, *statistics = _standardized(x, [0, *range(2, x.ndim)], eps)
-        return _affine(result, weight, bias, x.ndim - 2), *(own.flatten() for own in statistics)
+        return _affine(result, weight, bias, x.ndim - 2), *(statistic.flatten() for statistic in statistics)
     centred = _affine(x, None, -mean, x.ndim - 2)
     scale = (var + eps).rsqrt()
     return _affine(centred, scale if weight is None else scale * weight, bias, x.ndim - 2), mean[:0], var[:0]

@@ -33,7 +33,9 @@ def apply(program: Program, func: Any, name: str, args: list, kwargs: dict, dtyp
 
     def function(*tensors: Tensor) -> Tensor:
         remaining = iter(tensors)
-        return func(*(next(remaining) if own in positions else arg for own, arg in enumerate(others)), **kwargs)
+        return func(
+            *(next(remaining) if position in positions else arg for position, arg in enumerate(others)), **kwargs
+        )
 
     if not follows:
         _check_dtypes(program, operands)
@@ -46,9 +48,9 @@ def apply(program: Program, func: Any, name: str, args: list, kwargs: dict, dtyp
 
 def _check_dtypes(program: Program, operands: list[Any]) -> None:
     """Constants are kept in the dtype of the input, which must be what torch would compute in."""
-    has_float = any(isinstance(own, Value) and own.dtype == program.dtype for own in operands)
-    for own in operands:
-        if isinstance(own, Tensor) and own.dtype not in (torch.bool, program.dtype):
-            is_wider = own.ndim and torch.promote_types(own.dtype, program.dtype) != program.dtype
+    has_float = any(isinstance(operand, Value) and operand.dtype == program.dtype for operand in operands)
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand.dtype not in (torch.bool, program.dtype):
+            is_wider = operand.ndim and torch.promote_types(operand.dtype, program.dtype) != program.dtype
             if is_wider or not has_float:
                 raise Unsupported("it mixes dtypes")

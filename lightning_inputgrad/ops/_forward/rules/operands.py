@@ -35,7 +35,11 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
     ndim = max(map(len, shapes))
     shapes = [(1,) * (ndim - len(shape)) + shape for shape in shapes]
     shape = tuple(map(max, zip(*shapes, strict=True)))
-    axes = {own.axis + ndim - len(own.shape) for own in operands if isinstance(own, Value) and own.axis is not None}
+    axes = {
+        operand.axis + ndim - len(operand.shape)
+        for operand in operands
+        if isinstance(operand, Value) and operand.axis is not None
+    }
     axis = axes.pop()
     values = []
     for operand, padded in zip(operands, shapes, strict=True):
@@ -69,11 +73,11 @@ def as_float(program: Program, value: Value) -> Value:
     if value.dtype == program.dtype:
         return value
     dtype = program.dtype
-    return program.add(steps.Plain(lambda own: own.to(dtype), dtype), [value], value.shape, value.axis)
+    return program.add(steps.Plain(lambda tensor: tensor.to(dtype), dtype), [value], value.shape, value.axis)
 
 
 def with_same_streams(program: Program, values: Sequence[Value], dtype: torch.dtype) -> list[Value]:
     values = [as_float(program, value) if dtype == program.dtype else value for value in values]
     if not any(value.degree for value in values):
         return values
-    return [own if own.degree else program.add(steps.Lift(), [own], own.shape, own.axis) for own in values]
+    return [value if value.degree else program.add(steps.Lift(), [value], value.shape, value.axis) for value in values]

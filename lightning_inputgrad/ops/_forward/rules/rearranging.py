@@ -31,7 +31,7 @@ def _same(program: Program, value: Value, **_: Any) -> Value:
 def _cast(program: Program, value: Value, dtype: torch.dtype | None = None, **_: Any) -> Value:
     if dtype in (None, value.dtype):
         return value
-    return program.add(steps.Plain(lambda own: own.to(dtype), dtype), [value], value.shape, value.axis)
+    return program.add(steps.Plain(lambda tensor: tensor.to(dtype), dtype), [value], value.shape, value.axis)
 
 
 def view(program: Program, value: Value, shape: Sequence[int]) -> Value:
@@ -74,7 +74,7 @@ def _transpose(program: Program, value: Value, one: int = 0, other: int = -1) ->
 def expand(program: Program, value: Value, shape: Sequence[int], implicit: bool = False) -> Value:
     added = len(shape) - len(value.shape)
     value = reshaped(program, value, (1,) * added + value.shape, _rows(value) + added)
-    shape = tuple(own if length == -1 else length for own, length in zip(value.shape, shape, strict=True))
+    shape = tuple(current if length == -1 else length for current, length in zip(value.shape, shape, strict=True))
     if shape[_rows(value)] != value.shape[_rows(value)]:
         raise Unsupported("it broadcasts across rows")
     if shape == value.shape:
@@ -107,8 +107,8 @@ def _split(program: Program, value: Value, sizes: int | Sequence[int], dim: int 
 def join(program: Program, operands: Sequence[Value | Tensor], dim: int = 0) -> Value:
     first = next(operand for operand in operands if isinstance(operand, Value))
     dim, ndim = inner_axis(first, dim), len(first.shape)
-    parts = [own for own in operands if math.prod(own.shape)]
-    values = [own if isinstance(own, Value) else program.constant(own, ndim, first.axis) for own in parts]
+    parts = [part for part in operands if math.prod(part.shape)]
+    values = [part if isinstance(part, Value) else program.constant(part, ndim, first.axis) for part in parts]
     if any(value.axis != first.axis for value in values):
         raise Unsupported("it joins rows with another dimension")
     shape = (*first.shape[:dim], sum(value.shape[dim] for value in values), *first.shape[dim + 1 :])
@@ -204,7 +204,9 @@ RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "expand": expand,
     "fill": _copy,
     "flip": _moving(_ATEN.flip, list),
-    "index": _moving(_ATEN.index.Tensor, lambda indices: [dim for dim, own in enumerate(indices) if own is not None]),
+    "index": _moving(
+        _ATEN.index.Tensor, lambda indices: [dim for dim, index in enumerate(indices) if index is not None]
+    ),
     "index_select": _moving(_ATEN.index_select, lambda dim, index: [dim]),
     "permute": _permute,
     "repeat": _repeat,
@@ -219,7 +221,7 @@ RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "tril": _moving(_ATEN.tril, lambda diagonal=0: [-2, -1], 0),
     "triu": _moving(_ATEN.triu, lambda diagonal=0: [-2, -1], 0),
     "unbind": lambda program, value, dim=0: [
-        _select(program, value, dim, own) for own in range(value.shape[inner_axis(value, dim)])
+        _select(program, value, dim, index) for index in range(value.shape[inner_axis(value, dim)])
     ],
     "unsafe_split": _split,
     "unsqueeze": _unsqueeze,
