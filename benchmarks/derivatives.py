@@ -40,14 +40,15 @@ def products_alone(net: nn.Sequential, x: Tensor, streams: int) -> Callable[[], 
     matrices = [layer.weight.detach().T.contiguous() for layer in net[::2]]
 
     def run() -> None:
-        for rows, evaluation, training in parts:
-            jet, method = x.new_ones(streams, len(rows), x.shape[1]), training if trains else evaluation
+        for rows in parts:
+            jet = x.new_ones(streams, len(rows), x.shape[1])
+            rows_last = not trains and products.prefers_rows_last(len(rows), net[0].out_features)
             for matrix in matrices:
-                source, jet = jet, products.times_matrix(jet, matrix, method)
+                source, jet = jet, products.times_matrix(jet, matrix, rows_last)
                 if trains:
                     products.matrix_gradient(source, jet)
                 if trains and matrix is not matrices[0]:
-                    products.times_matrix(jet, matrix.T, method)
+                    products.times_matrix(jet, matrix.T)
 
     return run
 

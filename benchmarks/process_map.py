@@ -68,7 +68,11 @@ def main() -> None:
                 {name: partial(both_passes, mapper, fn, x) for name, mapper in mappers.items()}, rounds
             ).values()
             rows.append(
-                [label, f"{statistics.median(batched) * 1e3:.1f} ms", *(f"{ratio(seconds_each, batched):.2f}" for seconds_each in others)]
+                [
+                    label,
+                    f"{statistics.median(batched) * 1e3:.1f} ms",
+                    *(f"{ratio(seconds_each, batched):.2f}" for seconds_each in others),
+                ]
             )
     print_machine()
     print_table(["Time over one batched call's", "Batched", "Plain loop", "Threads", "Processes"], rows)

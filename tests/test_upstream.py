@@ -30,7 +30,7 @@ NAMES = """
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
     torch._dynamo.eval_frame  torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled
     torch._C._is_any_autocast_enabled  operation._schema  operation._overloadname
-    torch.ops.mkldnn._linear_pointwise  torch._C._InferenceMode
+    torch._C._InferenceMode
     module._modules  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2
     batch_norm._saved_input  batch_norm._saved_weight  batch_norm._saved_eps  batch_norm._saved_training

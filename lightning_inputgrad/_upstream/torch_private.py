@@ -1,7 +1,7 @@
 """Private parts of torch, and of the wrappers that torch and Fabric put around a module."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -272,30 +272,6 @@ class TwiceDifferentiableCode:
         eval_frame._stance = self.stance  # type: ignore[assignment]
         for write, wanted in self.changed:
             write(not wanted)
-
-
-# --- The CPU's math libraries ---
-
-
-def _processor() -> Mapping[str, Any]:
-    return getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not describe it
-
-
-@cache
-def is_mkl_untuned() -> bool:
-    """Torch takes tanh and matrix products from MKL, which runs generic code on AMD's processors."""
-    return torch.backends.mkl.is_available() and _processor().get("cpu_name", "").startswith("AMD")
-
-
-@cache
-def onednn_outruns_mkl() -> bool:
-    """It uses AVX-512 on any processor that has it."""
-    return is_mkl_untuned() and torch.backends.mkldnn.is_available() and _processor().get("avx512_f", False)
-
-
-def onednn_product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """``rows @ matrix`` in float32 on a CPU. Autograd cannot follow it."""
-    return torch.ops.mkldnn._linear_pointwise.default(rows, matrix.T, None, "none", [], "")
 
 
 # --- The compiler ---

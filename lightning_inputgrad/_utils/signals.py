@@ -21,5 +21,7 @@ def _code_of(handler: Any) -> CodeType | None:
 
 # Those with which schedulers announce the end of a job.
 _SIGNALS = [
-    number for number in signal.Signals if number.name[3:] in "HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU CONT".split()
-]  # noqa: SIM905
+    number
+    for number in signal.Signals
+    if number.name[3:] in ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "URG", "XCPU", "CONT"]
+]

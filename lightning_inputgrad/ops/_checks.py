@@ -1,8 +1,7 @@
 """Checks of what the operators are given."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -72,18 +71,10 @@ def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, x: Te
     entries = tuple(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else ()
     if not entries:
         raise ValueError(f"Expected `wanted` to be a list such as [(), (0, 0)] or ['', 'xx'], but got {wanted!r}.")
-    # Other entries cannot be keys: a list has no hash, and (0.0,) would pass for (0,).
-    is_spelled = {type(names), *map(type, entries)} == {str}
-    return (_parse_spelled if is_spelled else _parse_entries)(entries, names, x.shape[1])
-
-
-def _parse_entries(entries: tuple, names: str | Sequence[str] | None, width: int) -> Indices:
+    width = x.shape[1]
     if names is not None and (len(set(names)) != len(names) or list(map(len, names)) != [1] * width):
         raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
     return tuple([tuple(sorted(_parse_entry(entry, names, width))) for entry in entries])
-
-
-_parse_spelled: Callable[..., Indices] = lru_cache(256)(_parse_entries)
 
 
 def _parse_entry(entry: Any, names: str | Sequence[str] | None, width: int) -> list[int]:

@@ -33,10 +33,6 @@ _EVALUATION_ALLOWANCE = 1.5
 _LEAST_EVEN_WORK = 400_000
 # Training on a higher derivative repays it with this share, since autograd's backward pass then costs the most.
 _HIGHER_TRAINING_SHARE = 0.6
-# On small layers a GPU waits for Python, and ours takes about as long as this many passes of autograd.
-_PASSES_OF_PYTHON = 10
-# From this much work on, the GPU is the one that takes longer.
-_LEAST_GPU_WORK = 2**23
 
 
 class Cost(NamedTuple):
@@ -123,9 +119,5 @@ def _pays(cost: Cost, program: Program, trains: bool) -> bool:
     work = program.rows * program.widest_row * autograd_passes
     share = _HIGHER_TRAINING_SHARE if trains and not cost.is_first_order else 1
     if autograd_passes - cost.streams <= 1 and work < share * _LEAST_EVEN_WORK:
-        return False
-    waits_for_python = program.device.type not in ("cpu", "meta") and work < _LEAST_GPU_WORK
-    # Evaluation goes forward all the same, for its memory.
-    if trains and waits_for_python and autograd_passes < _PASSES_OF_PYTHON:
         return False
     return cost.streams <= autograd_passes * (1 if trains else _EVALUATION_ALLOWANCE)

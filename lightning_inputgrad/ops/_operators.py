@@ -1,7 +1,6 @@
 """The operators on functions of rows."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -141,7 +140,6 @@ def partials(
     return run(fn, x, lambda engine: engine.partials(indices), _cost_of(indices), create_graph, fused)
 
 
-@lru_cache(256)
 def _cost_of(indices: tuple[Index, ...]) -> Cost:
     # Each level of nesting doubles the graph that autograd walks.
     passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))

@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad.ops import _engines
-from lightning_inputgrad.ops._forward import chunks, fusing, pointwise, tape
+from lightning_inputgrad.ops._forward import chunks, fusing, pointwise
 from tests.ops.oracle import fallbacks, forward_only, rows, stock_laplacian, stock_partial
 
 
@@ -189,16 +188,6 @@ def test_choice_of_engine(operator, trains, count, is_forward, monkeypatch):
     with fallbacks() as reasons:
         operator(Skipping(width=32).requires_grad_(trains), rows(count))
     assert (reasons == []) == is_forward
-
-
-@pytest.mark.parametrize(
-    ("inputs", "trains", "count", "is_forward"),
-    [(2, True, 10_000, False), (2, False, 10_000, True), (2, True, 100_000, True), (16, True, 1000, True)],
-)
-def test_choice_of_engine_for_a_gpu(inputs, trains, count, is_forward):
-    program = tape.record(nn.Sequential(nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 1)), torch.ones(count, inputs))
-    program.device = torch.device("cuda")
-    assert _engines._pays(_engines.Cost(inputs, inputs + 2, 1 + 2 * inputs), program, trains) == is_forward
 
 
 def test_divergence_of_many_columns_goes_forward_on_few_rows(monkeypatch):

@@ -14,8 +14,8 @@ def apply(slopes: Slopes, streams: Streams, fused: bool, x: Tensor, overwrite: b
         parts = [torch.empty_like(part) for part in x]
         _forward(slopes, streams, list(x), parts)
         return torch.stack(parts)
-    slopes = tanh.quickest(slopes, x, fused)
     if fused:
+        slopes = tanh.for_kernel(slopes, x)
         out = x if overwrite else x.clone()
         out = out if out.is_contiguous() or out.mT.is_contiguous() else out.contiguous()
         kernel = fusing.kernel(_forward_in_place, slopes, streams, x.dtype, x.device, jets=1)

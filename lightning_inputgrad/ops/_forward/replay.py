@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import chunks, fusing
+from lightning_inputgrad.ops._forward import chunks, fusing, products
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Setting, Trace
 from lightning_inputgrad.ops._forward.streams import Streams
@@ -68,9 +68,10 @@ class Replay:
         results = [
             x.new_empty(len(x), *reading.take(empty, self._directions[:, :0]).shape[1:]) for reading in self._readings
         ]
+        rows_last = needs is None and products.prefers_rows_last(len(self._chunks[0]), self.program.widest_row)
+        setting = self._setting._replace(rows_last=rows_last)
         with torch.inference_mode(needs is None), torch.no_grad():  # the first skips the bookkeeping for views
-            for rows, evaluation, training in self._chunks:
-                setting = self._setting._replace(method=evaluation if needs is None else training)
+            for rows in self._chunks:
                 jet, trace = self._run(setting, schedule, rows, x, self.data)
                 traces += [trace] * (needs is not None)
                 for result, reading in zip(results, self._readings, strict=True):
@@ -81,7 +82,7 @@ class Replay:
         self, x: Tensor, gradients: Sequence[Tensor | None], needs: Flags, traces: list[Traces]
     ) -> list[Tensor | None]:
         """The gradients of ``x`` and the constants. Without ``traces``, each chunk runs forward again first."""
-        program, streams = self.program, self._setting.streams
+        program, setting, streams = self.program, self._setting, self._setting.streams
         used = [
             (reading, gradient)
             for reading, gradient in zip(self._readings, gradients, strict=True)
@@ -91,8 +92,7 @@ class Replay:
         wanted = schedule.wanted(min((reading.order(streams) for reading, _ in used), default=math.inf))
         sources = [program.values[0], *(constant.value for constant in program.constants)]
         totals: dict[int, Tensor] = {}
-        for number, (rows, _, method) in enumerate(self._chunks):
-            setting = self._setting._replace(method=method)
+        for number, rows in enumerate(self._chunks):
             trace = traces[number] if traces else self._run(setting, schedule, rows, x, self.data)[1]
             seed = x.new_zeros(len(streams), len(rows), program.output.shape[1])
             for reading, gradient in used:

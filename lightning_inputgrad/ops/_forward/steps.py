@@ -26,7 +26,7 @@ RESULT = -1
 class Setting(NamedTuple):
     streams: Streams
     fused: bool
-    method: products.Method = products.Method.PLAIN
+    rows_last: bool = False
 
 
 class Trace(NamedTuple):
@@ -182,13 +182,13 @@ class Linear(_Product):
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         rows, matrix, *bias = operands
-        result = products.times_matrix(rows, matrix[0], setting.method)
+        result = products.times_matrix(rows, matrix[0], setting.rows_last)
         if bias:
             result[:1].add_(bias[0])
         return result
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        of_rows = products.times_matrix(gradient, trace.kept[1][0].T, setting.method) if wanted[0] else None
+        of_rows = products.times_matrix(gradient, trace.kept[1][0].T) if wanted[0] else None
         of_matrix = products.matrix_gradient(trace.kept[0], gradient)[None] if wanted[1] else None
         return of_rows, of_matrix, *(gradient[:1].sum(1, keepdim=True) if flag else None for flag in wanted[2:])
 

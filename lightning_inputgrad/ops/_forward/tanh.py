@@ -1,21 +1,18 @@
-"""Quicker forms of tanh for float32 on a CPU, where torch's own can take a third of a replay."""
+"""A quicker tanh for compiled kernels in float32 on a CPU. It makes a fused evaluation 1.1 to 1.4 times as fast."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward.slopes import TANH, Slopes
 
 # From here on, tanh rounds to 1.
 _SATURATED = 9.5
 
 
-def quickest(slopes: Slopes, x: Tensor, fused: bool) -> Slopes:
-    if slopes is not TANH or not x.is_cpu or x.dtype != torch.float32:
-        return slopes
-    return _BY_FRACTION if fused else _BY_EXPM1 if torch_private.is_mkl_untuned() else slopes
+def for_kernel(slopes: Slopes, x: Tensor) -> Slopes:
+    return _BY_FRACTION if slopes is TANH and x.is_cpu and x.dtype == torch.float32 else slopes
 
 
 def by_fraction(v: Tensor) -> Tensor:
@@ -32,10 +29,4 @@ def by_fraction(v: Tensor) -> Tensor:
     return twice / (twice.abs() + gap * gap)
 
 
-def by_expm1(v: Tensor, out: Tensor | None = None) -> Tensor:
-    """Avoids MKL. A sigmoid would be quicker still, but loses the digits of a small ``v``."""
-    grown = torch.add(v, v, out=out).clamp_max_(2 * _SATURATED).expm1_()
-    return grown.div_(grown + 2)
-
-
-_BY_FRACTION, _BY_EXPM1 = replace(TANH, function=by_fraction), replace(TANH, function=by_expm1)
+_BY_FRACTION = replace(TANH, function=by_fraction)
