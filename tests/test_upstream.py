@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import re
-from contextlib import nullcontext
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning_fabric import Fabric
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchmetrics import SumMetric
 
 from lightning_inputgrad._adapters import participants
@@ -21,16 +19,15 @@ from lightning_inputgrad._upstream import lightning_private, torch_private
 from tests.support.models import Stream, loader, module, points, trainer
 
 NAMES = """
-    torch.distributed.distributed_c10d._get_default_store  torch.distributed._broadcast_coalesced
+    torch.distributed.distributed_c10d._get_default_store
     torch._C._disabled_torch_function_impl  torch._C._current_graph_task_id  torch._C._will_engine_execute_node
     torch._C._len_torch_function_stack  torch._C._are_functorch_transforms_active  torch._C._get_tracing_state
     torch._C._pop_torch_function_stack  torch._C._push_on_torch_function_stack  torch.utils._device.DeviceContext
     torch.utils._python_dispatch._push_mode  torch.utils._python_dispatch._pop_mode
-    torch.autograd.forward_ad._current_level  torch._decomp.decomposition_table  torch._guards.tracing  torch._inductor
+    torch.autograd.forward_ad._current_level  torch._guards.tracing  torch._inductor
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
-    torch._dynamo.eval_frame  torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled
-    torch._C._is_any_autocast_enabled  operation._schema  operation._overloadname
-    torch._C._InferenceMode
+    torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled
+    operation._schema  operation._overloadname
     module._modules  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2
     batch_norm._saved_input  batch_norm._saved_weight  batch_norm._saved_eps  batch_norm._saved_training
@@ -65,7 +62,7 @@ SEAMS = {
     "writer_indices": "batch_idx dataloader_idx",
 }
 # Used only where it exists.
-OPTIONAL = {"_register_backward_hook", "_stance"}
+OPTIONAL = {"_register_backward_hook"}
 OURS = {"_results", "_loop", "_at"}
 
 
@@ -134,20 +131,6 @@ def test_autograd_nodes_keep_their_names(owners):
     assert type(owners.layer_norm).__name__ == torch_private.LAYER_NORM_NODE
     assert type(owners.attention).__name__ == torch_private.CPU_ATTENTION_NODE
     assert type(compiled).__name__ == torch_private.COMPILED_NODE
-
-
-def test_twice_differentiable_code_sets_what_torchs_own_switches_set():
-    def settings():
-        readers = [name for name in dir(torch._C) if re.fullmatch(r"_get_\w+_sdp_enabled", name)]
-        return {name: getattr(torch._C, name)() for name in readers}, getattr(torch._dynamo.eval_frame, "_stance", None)
-
-    with sdpa_kernel(SDPBackend.MATH), getattr(torch.compiler, "set_stance", nullcontext)("force_eager"):
-        expected = settings()
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        before = settings()
-        with torch_private.TwiceDifferentiableCode():
-            assert settings() == expected
-        assert settings() == before
 
 
 def test_each_private_name_is_listed(owners):

@@ -32,9 +32,7 @@ def buffers_of_rank_zero(buffers: dict[str, Tensor], group: "dist.ProcessGroup")
     )
     first, *others = (forms[rank] for rank in dist.get_process_group_ranks(group))
     alike = [buffers[name] for name, form in first.items() if all(other.get(name) == form for other in others)]
-    received = [buffer.detach().clone(memory_format=torch.contiguous_format) for buffer in alike]
-    if received:
-        torch_private.broadcast_coalesced(received, group)
+    received = _broadcast(alike, group)
     lent = [
         (buffer.detach(), buffer.detach().clone(), theirs)
         for buffer, theirs in zip(alike, received, strict=True)
@@ -49,3 +47,17 @@ def buffers_of_rank_zero(buffers: dict[str, Tensor], group: "dist.ProcessGroup")
         for buffer, original, theirs in lent:
             if torch.equal(buffer, theirs):  # what evaluation wrote on purpose stays
                 buffer.copy_(original)
+
+
+def _broadcast(tensors: list[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
+    """The tensors of the group's first rank, in one collective for each dtype and device."""
+    by_kind: dict[tuple, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        by_kind.setdefault((tensor.dtype, tensor.device), []).append(position)
+    received = list(tensors)
+    for positions in by_kind.values():
+        flat = torch.cat([tensors[position].detach().flatten() for position in positions])
+        dist.broadcast(flat, dist.get_process_group_ranks(group)[0], group)
+        for position, part in zip(positions, flat.split([tensors[at].numel() for at in positions]), strict=True):
+            received[position] = part.view(tensors[position].shape)
+    return received

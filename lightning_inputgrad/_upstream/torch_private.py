@@ -1,20 +1,18 @@
-"""Private parts of torch, and of the wrappers that torch and Fabric put around a module."""
+"""Private parts of torch, and of the wrappers that torch and Fabric put around a module.
 
-import shutil
+Each is here because a right result needs it and torch has no public form of it. None is here for speed.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
-from importlib.util import find_spec
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-import torch._decomp
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._dynamo import eval_frame
-from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode, has_torch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from typing_extensions import Self
@@ -46,16 +44,9 @@ def replace_samplers(loader: Any, **samplers: object) -> None:
 
 # --- Process groups ---
 
-_BROADCAST_BUCKET_BYTES = 250 * 2**20
-
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
-
-
-def broadcast_coalesced(tensors: list[Tensor], group: Any) -> None:
-    """Overwrite ``tensors`` with those of the group's first rank, in one collective for each dtype."""
-    dist._broadcast_coalesced(group, tensors, _BROADCAST_BUCKET_BYTES, 0)
 
 
 def may_wait_for_peers(frame: FrameType, in_training: bool) -> bool:
@@ -82,33 +73,14 @@ def saved(node: Any, *names: str) -> list[Any]:
     return [getattr(node, f"_saved_{name}") for name in names]
 
 
-def pull_back(y: Tensor, x: Tensor, seed: Tensor, create_graph: bool) -> Tensor | None:
-    """``torch.autograd.grad`` that keeps the graph and allows an unused ``x``, without its slow argument checks."""
-    if has_torch_function((y, x)):
-        return torch.autograd.grad(y, x, seed, retain_graph=True, create_graph=create_graph, allow_unused=True)[0]
-    return torch.autograd._engine_run_backward((y,), (seed,), True, create_graph, (x,), True, accumulate_grad=False)[0]
-
-
-def has_compiled_backward() -> bool:
-    """Whether ``torch.compile`` has made a backward pass in this process."""
-    kinds: list[Any] = BackwardCFunction.__subclasses__()
-    return _has_compiled_kind(len(kinds), kinds[-1])
-
-
-@lru_cache(1)
-def _has_compiled_kind(count: int, newest: type) -> bool:
-    """There are hundreds of kinds, so they are searched again only when the arguments show a change."""
-    return any(kind.__name__ == COMPILED_NODE for kind in BackwardCFunction.__subclasses__())
-
-
 @contextmanager
 def around_compiled_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
-    """Enter ``context(outputs)`` for each backward pass with ``create_graph=True`` that may meet compiled code."""
+    """Enter ``context(outputs)`` for each backward pass with ``create_graph=True``."""
     stock = torch.autograd._engine_run_backward
 
     @torch.compiler.disable
     def run(outputs: tuple, gradients: tuple, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        if not create_graph or not has_compiled_backward():
+        if not create_graph:
             return stock(outputs, gradients, retain_graph, create_graph, *args, **kwargs)
         with context(outputs):
             return stock(outputs, gradients, retain_graph, create_graph, *args, **kwargs)
@@ -118,15 +90,6 @@ def around_compiled_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
         yield
     finally:
         torch.autograd._engine_run_backward = stock
-
-
-def recording() -> Any:
-    """``torch.inference_mode(False)``, which turns grad mode on too, without its layer of Python."""
-    return torch._C._InferenceMode(False)
-
-
-def is_any_autocast_on() -> bool:
-    return torch._C._is_any_autocast_enabled()
 
 
 def is_in_custom_forward() -> bool:
@@ -239,79 +202,7 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def decompositions(*names: str) -> dict[str, Callable[..., Any]]:
-    return {name: torch._decomp.decomposition_table[getattr(torch.ops.aten, name).default] for name in names}
-
-
 def is_transformed() -> bool:
     """Whether ``torch.func``, forward-mode autograd or a tracer is at work."""
     is_dual = torch.autograd.forward_ad._current_level >= 0
     return is_dual or torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
-
-
-# Each of torch's attention kernels: how to read its switch, how to set it, and whether it has a second derivative.
-_ATTENTION_SWITCHES = [
-    (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"), name == "math")
-    for name in ("cudnn", "flash", "math", "mem_efficient", "overrideable")
-    if hasattr(torch._C, f"_set_sdp_use_{name}")
-]
-# Torch can suspend its compiler from 2.6 on.
-_EAGER = eval_frame.DynamoStance("force_eager") if hasattr(torch.compiler, "set_stance") else None
-
-
-class TwiceDifferentiableCode:
-    """``set_stance("force_eager")`` and ``sdpa_kernel(MATH)``, which would add a tenth to a call on few rows."""
-
-    def __enter__(self) -> None:
-        self.changed = [(write, wanted) for read, write, wanted in _ATTENTION_SWITCHES if read() != wanted]
-        for write, wanted in self.changed:
-            write(wanted)
-        self.stance, eval_frame._stance = getattr(eval_frame, "_stance", None), _EAGER  # type: ignore[assignment]
-
-    def __exit__(self, *_: object) -> None:
-        eval_frame._stance = self.stance  # type: ignore[assignment]
-        for write, wanted in self.changed:
-            write(not wanted)
-
-
-# --- The compiler ---
-
-
-@cache
-def missing_compiler(device: torch.device) -> str | None:
-    if device.type != "cpu":
-        return None if device.type == "mps" or find_spec("triton") else "Triton"
-    from torch._inductor import config
-
-    names = [name for name in ([config.cpp.cxx] if isinstance(config.cpp.cxx, str) else config.cpp.cxx) if name]
-    return None if any(map(shutil.which, names)) else f"C++ compiler (tried {', '.join(names)}; CXX names another)"
-
-
-def compile_for_any_length(
-    function: Callable, count: int, dtype: torch.dtype, device: torch.device
-) -> Callable[[list[Any]], object]:
-    """Compile a function of ``count`` vectors of one length, which may write to them.
-
-    The result takes a list of that length and the vectors, and checks nothing. It is Inductor's own: the layers that
-    ``torch.compile`` puts around it would take longer than a kernel does on a small chunk.
-    """
-    from torch._inductor import compile_fx, config, decomposition, virtualized
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    options: dict[str, Any] = {"cpp.dynamic_threads": True, "size_asserts": False}
-    # Inlining shared terms takes exponential time. As buffers, they are fused back into one loop.
-    options |= {"realize_opcount_threshold": 5, "max_fusion_size": 4096, "cpp.max_horizontal_fusion_size": 4096}
-    # Multiply-adds, which are quicker and round less.
-    options["cpp.enable_floating_point_contract_flag"] = "fast"
-    with torch.inference_mode(False), torch.no_grad(), config.patch(options):
-        # Long enough for the compiler to plan for threads, and like no constant in the function.
-        examples = [torch.empty(100_003, dtype=dtype, device=device) for _ in range(count)]
-        traced = make_fx(function, tracing_mode="symbolic")(*examples)
-        vectors = [node.meta["val"] for node in traced.graph.nodes if node.op == "placeholder"]
-        mode, inputs = vectors[0].fake_mode, [vectors[0].shape[0], *vectors]
-        functional = torch.func.functionalize(lambda length, *vectors: traced(*vectors))
-        with torch._guards.tracing(torch._guards.TracingContext(mode)), virtualized.V.set_fake_mode(mode):
-            with mode:
-                graph = make_fx(functional, decomposition.select_decomp_table())(*inputs)
-            compiled: Any = compile_fx.compile_fx_inner(graph, inputs, is_inference=True)
-    return lambda arguments: compiled.current_callable(arguments)

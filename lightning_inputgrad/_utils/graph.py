@@ -7,8 +7,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._upstream import torch_private
-
 
 def is_recording() -> bool:
     """Whether operations now add to a graph. ``enable_grad`` inside inference mode does not bring that back."""
@@ -17,8 +15,7 @@ def is_recording() -> bool:
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Autocast is meant for the user's forward pass. In a backward pass it would round what was exact there."""
-    is_on = torch_private.is_any_autocast_on() and device.type != "meta"
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def has_saved_tensor_hooks() -> bool:

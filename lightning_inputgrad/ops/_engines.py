@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import is_recording
-from lightning_inputgrad._utils.patching import SharedSetting
 from lightning_inputgrad.ops._checks import check_flags
 from lightning_inputgrad.ops._forward import fusing
 from lightning_inputgrad.ops._forward.engine import ForwardPass
@@ -19,6 +18,7 @@ from lightning_inputgrad.ops._forward.program import Program, Unsupported
 from lightning_inputgrad.ops._forward.tape import record
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
 from lightning_inputgrad.ops._setbacks import setback_of
+from lightning_inputgrad.ops._settings import TWICE_DIFFERENTIABLE
 
 _log = logging.getLogger("lightning_inputgrad.ops")
 T = TypeVar("T")
@@ -61,8 +61,6 @@ class _Nesting(threading.local):
 
 
 _nesting = _Nesting()
-# Neither compiled code nor fused attention has a second derivative.
-_DIFFERENTIABLE_CODE = SharedSetting(torch_private.TwiceDifferentiableCode)
 
 
 def run(
@@ -74,7 +72,7 @@ def run(
         fusing.check_compiler(x.device)
     allow_graph = is_recording() if create_graph is None else create_graph
     obstacle = cost.obstacle or _obstacle(fn, x, cost)
-    with torch_private.recording(), _nesting:
+    with torch.inference_mode(False), torch.enable_grad(), _nesting:
         if obstacle is None:
             setback = setback_of(fn, (cost, allow_graph))
             if (obstacle := setback.obstacle()) is None:
@@ -86,7 +84,7 @@ def run(
                     setback.note(None)
                     return result
         _log.debug("Using autograd. %s.", obstacle)
-        with _DIFFERENTIABLE_CODE:
+        with TWICE_DIFFERENTIABLE:
             return operator(ReversePass(fn, x, allow_graph))
 
 
@@ -105,7 +103,7 @@ def _obstacle(fn: RowFunction, x: Tensor, cost: Cost) -> str | None:
 
 
 def _forward_pass(fn: RowFunction, x: Tensor, cost: Cost, allow_graph: bool, fused: bool) -> ForwardPass:
-    with _DIFFERENTIABLE_CODE:
+    with TWICE_DIFFERENTIABLE:
         program = record(fn, x)
     trains = allow_graph and program.has_trainable_constants
     if not _pays(cost, program, trains):

@@ -92,3 +92,11 @@ def test_compiled_function_is_suspended_or_refused(count):
     else:
         with pytest.raises(RuntimeError, match=r"without `torch\.compile`"):
             ops.laplacian(compiled_sine, x)
+
+
+def test_compiled_function_is_suspended_inside_a_compiled_caller():
+    if torch.__version__ < "2.6":
+        pytest.skip("this torch cannot suspend its compiler")
+    x = rows(5)
+    caller = torch.compile(lambda x: 2 * ops.laplacian(compiled_sine, x), backend="aot_eager")
+    assert_close(caller(x), -2 * x.sin())

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._upstream import inductor_private
 from lightning_inputgrad.ops._forward import chunks, fusing, pointwise
 from tests.ops.oracle import fallbacks, forward_only, rows, stock_laplacian, stock_partial
 
@@ -159,10 +159,10 @@ def test_fused_compiles_once_and_is_as_exact_as_float32(device, monkeypatch):
 @pytest.mark.parametrize("count", [2, 60])
 def test_fused_says_that_there_is_no_compiler(count, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    torch_private.missing_compiler.cache_clear()
+    inductor_private.missing_compiler.cache_clear()
     with pytest.raises(RuntimeError, match=r"no C\+\+ compiler.*leave `fused` out"):
         ops.laplacian(torch.tanh, rows(count), fused=True)
-    torch_private.missing_compiler.cache_clear()
+    inductor_private.missing_compiler.cache_clear()
     assert_close(ops.laplacian(torch.sin, rows(count)), -rows(count).sin())
 
 

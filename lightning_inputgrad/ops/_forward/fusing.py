@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._upstream import inductor_private
 from lightning_inputgrad.ops._forward.slopes import Slopes
 from lightning_inputgrad.ops._forward.streams import Streams
 
@@ -16,7 +16,7 @@ _ADVICE = "Install one, or leave `fused` out: the results are the same."
 
 
 def check_compiler(device: torch.device) -> None:
-    if missing := torch_private.missing_compiler(device):
+    if missing := inductor_private.missing_compiler(device):
         raise RuntimeError(f"`fused=True` needs a compiler, and found no {missing}. {_ADVICE}")
 
 
@@ -32,7 +32,7 @@ def kernel(
         return ()
 
     try:
-        compiled = torch_private.compile_for_any_length(flat, count * jets, dtype, device)
+        compiled = inductor_private.compile_for_any_length(flat, count * jets, dtype, device)
     except Exception as error:
         raise RuntimeError(f"`fused=True` needs a working compiler, and this one failed. {_ADVICE}") from error
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import nodes_behind, tied, without_autocast
 from lightning_inputgrad.ops._checks import check_output, check_square
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
@@ -111,7 +110,9 @@ class ReversePass:
             else:
                 seed = torch.zeros_like(matrix)
                 seed.select(1, direction).fill_(1)
-            gradient = torch_private.pull_back(matrix, self._x, seed, create_graph=again or self._keep_graph)
+            (gradient,) = torch.autograd.grad(
+                matrix, self._x, seed, retain_graph=True, create_graph=again or self._keep_graph, allow_unused=True
+            )
         return torch.zeros_like(self._x) if gradient is None else gradient
 
     def _finish(self, *derivatives: Tensor) -> Sequence[Tensor]:

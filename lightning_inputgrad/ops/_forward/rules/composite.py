@@ -1,8 +1,4 @@
-"""Rules that are written in other torch operations.
-
-Torch's own decompositions serve where they are exact. Those of the normalisations and of softmax lead to its internal
-primitives or treat a tie in another way than autograd, so they are written here.
-"""
+"""Rules that are written in other torch operations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward.program import Unsupported
 
 Dims = list[int] | None
@@ -175,7 +170,8 @@ def _rrelu(
 
 
 COMPOSITE: dict[str, Callable[..., Any]] = {
-    **torch_private.decompositions("_prelu_kernel", "mv"),
+    "_prelu_kernel": lambda x, weight: torch.where(x > 0, x, weight * x),
+    "mv": lambda matrix, vector: (matrix * vector).sum(1),
     "_euclidean_dist": _distances,
     "_log_softmax": _log_softmax,
     "_native_batch_norm_legit_no_training": lambda x, w, b, mean, var, _, eps: _batch_norm(
