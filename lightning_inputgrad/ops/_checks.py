@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward.streams import Index
+from lightning_inputgrad.ops._protocol import Index
 
 Dims = int | Sequence[int] | None
 Indices = tuple[Index, ...]

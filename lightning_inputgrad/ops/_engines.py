@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,10 @@ from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.ops._checks import check_flags
 from lightning_inputgrad.ops._forward import fusing
 from lightning_inputgrad.ops._forward.engine import ForwardPass
-from lightning_inputgrad.ops._forward.program import Program, Unsupported
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.tape import record
+from lightning_inputgrad.ops._forward.values import Unsupported
+from lightning_inputgrad.ops._protocol import Engine
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
 from lightning_inputgrad.ops._setbacks import setback_of
 from lightning_inputgrad.ops._settings import TWICE_DIFFERENTIABLE
@@ -64,7 +66,7 @@ _nesting = _Nesting()
 
 
 def run(
-    fn: RowFunction, x: Tensor, operator: Callable[[Any], T], cost: Cost, create_graph: bool | None, fused: bool
+    fn: RowFunction, x: Tensor, operator: Callable[[Engine], T], cost: Cost, create_graph: bool | None, fused: bool
 ) -> T:
     """Call ``operator`` with a ``ForwardPass`` if that can follow ``fn`` and pays, or else with a ``ReversePass``."""
     check_flags(create_graph, fused)

@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from lightning_inputgrad._utils.graph import is_recording, nodes_behind, tied, without_autocast
 from lightning_inputgrad.ops._checks import check_flags, check_floating
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
-from lightning_inputgrad.ops._reverse.safe_kernels import safe_backward
+from lightning_inputgrad.ops._reverse.safe_backward import safe_backward
 
 
 @overload

@@ -1,16 +1,16 @@
 """The operators on functions of rows."""
 
 from collections.abc import Iterable, Sequence
-from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._checks import Dims, check_probes, check_rows, parse_dims, parse_wanted
 from lightning_inputgrad.ops._engines import Cost, RowFunction, run
-from lightning_inputgrad.ops._forward.streams import Index, closure
-from lightning_inputgrad.ops._reverse.autograd import ReversePass, backward_passes
+from lightning_inputgrad.ops._forward.streams import closure
+from lightning_inputgrad.ops._protocol import Index
+from lightning_inputgrad.ops._reverse.autograd import backward_passes
 
 _HIGHEST_FORWARD_ORDER = 4
 # The streams of a Hessian grow as the square of this.
@@ -104,16 +104,9 @@ def hessian(fn: RowFunction, x: Tensor, *, create_graph: bool | None = None, fus
     """
     check_rows(x)
     width = x.shape[1]
-
-    def operator(engine: Any) -> Tensor:
-        if isinstance(engine, ReversePass):
-            return engine.hessian()
-        pairs = [tuple(sorted(pair)) for pair in product(range(width), repeat=2)]
-        return torch.stack(engine.partials(pairs), 2).unflatten(2, (width, width))
-
     obstacle = "A Hessian of many columns has too many entries" if width > _MOST_FORWARD_HESSIAN_COLUMNS else None
     cost = Cost(width, (width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
-    return run(fn, x, operator, cost, create_graph, fused)
+    return run(fn, x, lambda engine: engine.hessian(), cost, create_graph, fused)
 
 
 @torch.compiler.disable

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,16 +10,17 @@ from torch import Tensor
 from lightning_inputgrad.ops._checks import check_square
 from lightning_inputgrad.ops._forward import chunks, streams
 from lightning_inputgrad.ops._forward.node import propagate
-from lightning_inputgrad.ops._forward.program import Program, Unsupported
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.replay import Reading, Replay
-from lightning_inputgrad.ops._forward.streams import Index
+from lightning_inputgrad.ops._forward.values import Unsupported
+from lightning_inputgrad.ops._protocol import Directions, Engine, Index
 
 # The widest jet of the smallest chunk may be this many times a usual one. More directions are taken in blocks.
 _BLOCK_CHUNKS = 4
 
 
-class ForwardPass:
-    """Has the methods of ``ReversePass``. Any of them may still raise ``Unsupported``."""
+class ForwardPass(Engine):
+    """Any of its methods may still raise ``Unsupported``."""
 
     def __init__(self, program: Program, x: Tensor, with_graph: bool, fused: bool) -> None:
         self._program, self._with_graph, self._fused = program, with_graph, fused
@@ -47,10 +49,10 @@ class ForwardPass:
             jacobian = torch.stack([parts[column] for column in sorted(parts)], 2)
         return self._checked(values[0], jacobian, laplacians[0])  # type: ignore[return-value]
 
-    def laplacian(self, along: Sequence[int] | Tensor) -> Tensor:
+    def laplacian(self, along: Directions) -> Tensor:
         return self._summed(along, Reading(-1))
 
-    def divergence(self, along: Sequence[int] | Tensor) -> Tensor:
+    def divergence(self, along: Directions) -> Tensor:
         check_square(self._program.output.shape[1], self._x)
         return self._summed(along, Reading(None))
 
@@ -62,20 +64,25 @@ class ForwardPass:
         ]
         return self._checked(parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0]
 
+    def hessian(self) -> Tensor:
+        width = self._x.shape[1]
+        pairs = [tuple(sorted(pair)) for pair in product(range(width), repeat=2)]
+        return torch.stack(self.partials(pairs), 2).unflatten(2, (width, width))
+
     def partials(self, wanted: Sequence[Index]) -> tuple[Tensor, ...]:
         indices = streams.closure(tuple(wanted))
         directions = self._unit_vectors([index[0] for index in indices if len(index) == 1])
         readings = [Reading(indices.index(index)) for index in wanted]
         return self._checked(*self._run(streams.mixed(indices), directions, readings, 0))
 
-    def _summed(self, along: Sequence[int] | Tensor, reading: Reading) -> Tensor:
+    def _summed(self, along: Directions, reading: Reading) -> Tensor:
         def of(directions: Tensor) -> Tensor:
             carried = streams.directional(len(directions), 0 if reading.streams is None else len(directions))
             return self._run(carried, directions, [reading], len(along))[0]
 
         return self._checked(reduce(torch.add, (of(directions) for _, directions in self._blocks(along))))[0]
 
-    def _blocks(self, along: Sequence[int] | Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _blocks(self, along: Directions) -> Iterator[tuple[int, Tensor]]:
         for start in range(0, len(along), self._block):
             block = along[start : start + self._block]
             yield start, block if isinstance(block, Tensor) else self._unit_vectors(block)

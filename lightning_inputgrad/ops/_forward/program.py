@@ -3,41 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from lightning_inputgrad.ops._forward.steps import Step
-
-Shape = tuple[int, ...]
+from lightning_inputgrad.ops._forward.steps import Step
+from lightning_inputgrad.ops._forward.values import Shape, Unsupported, Value
 
 # Constants up to this size are copied, which also lays a weight out for the quickest product.
 _LARGEST_COPY = 2**18
-
-
-class Unsupported(RuntimeError):
-    """The forward rules cannot follow ``fn``. The message says why."""
-
-
-class Value(NamedTuple):
-    """A tensor of the program. In a replay it has the streams as a new first axis, and only a chunk of its rows.
-
-    Attributes:
-        slot: Its number. Slot 0 is the input.
-        shape: The shape that ``fn`` sees.
-        axis: Where its rows are. That axis may be a multiple of their number, with each row's entries together.
-        degree: Its degree as a polynomial in the input. At 0 it has only one stream.
-        has_gradient: Whether autograd would follow it.
-    """
-
-    slot: int
-    shape: Shape
-    axis: int | None
-    dtype: torch.dtype
-    degree: float
-    has_gradient: bool
 
 
 @dataclass(slots=True)
@@ -60,7 +35,7 @@ class Constant:
 
 
 class Instruction(NamedTuple):
-    step: "Step"
+    step: Step
     reads: tuple[int, ...]
     writes: int
 
@@ -97,7 +72,7 @@ class Program:
         self.constants.append(Constant(value, tensor, seen.clone() if is_exported else seen, is_exported))
         return value
 
-    def add(self, step: "Step", operands: Sequence[Value], shape: Shape, axis: int | None) -> Value:
+    def add(self, step: Step, operands: Sequence[Value], shape: Shape, axis: int | None) -> Value:
         slots, _, _, _, degrees, gradients = zip(*operands, strict=True)
         has_gradient = step.has_adjoint and any(gradients)
         value = Value(len(self.values), shape, axis, step.dtype(operands), step.degree(degrees), has_gradient)
@@ -111,8 +86,8 @@ class Program:
         for instruction in reversed(self.instructions):
             if instruction.writes in needed:
                 needed.update(instruction.reads)
-        self.instructions = [constant for constant in self.instructions if constant.writes in needed]
-        self.constants = [instruction for instruction in self.constants if instruction.value.slot in needed]
+        self.instructions = [instruction for instruction in self.instructions if instruction.writes in needed]
+        self.constants = [constant for constant in self.constants if constant.value.slot in needed]
         self.output = output
         if any(not constant.is_snapshot and _is_exported(constant.seen) for constant in self.constants):
             raise Unsupported("`fn` hands a constant to NumPy after using it")

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import chunks, fusing, products
-from lightning_inputgrad.ops._forward.program import Program, Value
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Setting, Trace
 from lightning_inputgrad.ops._forward.streams import Streams
+from lightning_inputgrad.ops._forward.values import Value
 
 Traces = list[Trace | None]
 

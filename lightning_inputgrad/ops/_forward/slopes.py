@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import jets, streams
-from lightning_inputgrad.ops._forward.program import Unsupported
+from lightning_inputgrad.ops._forward.values import Unsupported
 
 Slopes = Callable[[Tensor, int], list[Tensor]]
 

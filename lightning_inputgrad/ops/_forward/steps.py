@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import jets, pointwise, products
-from lightning_inputgrad.ops._forward.program import Shape, Value
 from lightning_inputgrad.ops._forward.slopes import Quadratic, Slopes
 from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
+from lightning_inputgrad.ops._forward.values import Shape, Value
 
 Flags = tuple[bool, ...]
 Gradients = Sequence[Tensor | None]

@@ -11,8 +11,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-# A derivative, as the sorted directions that it is taken along. `()` is the value.
-Index = tuple[int, ...]
+from lightning_inputgrad.ops._protocol import Index
 
 
 class Term(NamedTuple):

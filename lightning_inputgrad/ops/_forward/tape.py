@@ -14,11 +14,14 @@ from torch import Tensor, nn
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import leaves_behind
-from lightning_inputgrad.ops._forward.placeholders import Layout, Memory, Placeholder, layouts_of_result
-from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.layouts import Layout, layouts_of_result
+from lightning_inputgrad.ops._forward.memory import Memory
+from lightning_inputgrad.ops._forward.placeholders import Placeholder
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules import COMPOSITE, PRIMITIVE, generic
 from lightning_inputgrad.ops._forward.rules.composite import WITHOUT_POLES
 from lightning_inputgrad.ops._forward.rules.operands import detached
+from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 # These read the layout of their argument and nothing else.
 _FACTORIES = {

@@ -10,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._utils.graph import nodes_behind, tied, without_autocast
 from lightning_inputgrad.ops._checks import check_output, check_square
+from lightning_inputgrad.ops._protocol import Directions, Engine
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
@@ -17,7 +18,7 @@ from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 Direction = int | Tensor
 
 
-class ReversePass:
+class ReversePass(Engine):
     """One call of ``fn``, and one operator on it. Needs grad mode on."""
 
     def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool) -> None:
@@ -44,11 +45,11 @@ class ReversePass:
             traces = [self._trace(slope, dims) for slope in slopes]
             return self._plain_value(), *self._finish(_stacked(slopes), _stacked(traces))  # type: ignore[return-value]
 
-    def laplacian(self, along: Sequence[int] | Tensor) -> Tensor:
+    def laplacian(self, along: Directions) -> Tensor:
         with without_autocast(self._x.device):
             return self._finish(_stacked([self._trace(slope, along) for slope in self._slopes(again=True)]))[0]
 
-    def divergence(self, along: Sequence[int] | Tensor) -> Tensor:
+    def divergence(self, along: Directions) -> Tensor:
         check_square(self._value.shape[1], self._x)
         parts = (self._y[:, 0::2], self._y[:, 1::2]) if self._value.is_complex() else (self._y,)
         with without_autocast(self._x.device), self._guarded(self._keep_graph):
@@ -94,7 +95,7 @@ class ReversePass:
                 slope = self._pull(self._y, column, again)
             yield slope
 
-    def _trace(self, matrix: Tensor, along: Sequence[int] | Tensor) -> Tensor:
+    def _trace(self, matrix: Tensor, along: Directions) -> Tensor:
         """The sum of ``v . J v`` over the directions, for the Jacobian ``J`` of ``matrix``."""
         if isinstance(along, Tensor):
             return reduce(torch.add, ((self._pull(matrix, vector) * vector).sum(1) for vector in along))

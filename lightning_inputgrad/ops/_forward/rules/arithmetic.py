@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import slopes, steps
-from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
     aligned,
@@ -24,6 +24,7 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     reshaped,
     with_same_streams,
 )
+from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 
 def pointwise(program: Program, value: Value, function: slopes.Slopes, can_fuse: bool = False) -> Value:

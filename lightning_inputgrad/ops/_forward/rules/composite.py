@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward.program import Unsupported
+from lightning_inputgrad.ops._forward.values import Unsupported
 
 Dims = list[int] | None
 

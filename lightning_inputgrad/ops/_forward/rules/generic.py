@@ -7,9 +7,10 @@ from torch import Tensor
 
 from lightning_inputgrad._upstream.torch_private import Operation
 from lightning_inputgrad.ops._forward import slopes
-from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
 from lightning_inputgrad.ops._forward.rules.operands import plain
+from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 # Their slopes are bounded. Older versions of torch do not tag all of them as pointwise.
 _TAME = {

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program, Shape, Unsupported, Value
+from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.values import Shape, Unsupported, Value
 
 Operand = Value | Tensor | float
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program, Unsupported, Value
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
     aligned,
@@ -20,6 +20,7 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     with_rows_open,
     with_same_streams,
 )
+from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 _ATEN = torch.ops.aten
 

@@ -1,0 +1,30 @@
+"""What the rules know of a tensor, and how they give up on one."""
+
+from typing import NamedTuple
+
+import torch
+
+Shape = tuple[int, ...]
+
+
+class Unsupported(RuntimeError):
+    """The forward rules cannot follow ``fn``. The message says why."""
+
+
+class Value(NamedTuple):
+    """A tensor of the program. In a replay it has the streams as a new first axis, and only a chunk of its rows.
+
+    Attributes:
+        slot: Its number. Slot 0 is the input.
+        shape: The shape that ``fn`` sees.
+        axis: Where its rows are. That axis may be a multiple of their number, with each row's entries together.
+        degree: Its degree as a polynomial in the input. At 0 it has only one stream.
+        has_gradient: Whether autograd would follow it.
+    """
+
+    slot: int
+    shape: Shape
+    axis: int | None
+    dtype: torch.dtype
+    degree: float
+    has_gradient: bool

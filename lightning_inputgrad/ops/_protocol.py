@@ -1,0 +1,33 @@
+"""What both engines offer to the operators."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+# A derivative, as the sorted columns of `x` that it is taken by. `()` is the value.
+Index = tuple[int, ...]
+# Columns of `x`, or `(k, N, D)` vectors for each row.
+Directions = Sequence[int] | Tensor
+
+
+class Engine(Protocol):
+    """One call of a function from ``(N, D)`` to ``(N, C)``, ready for one of these methods."""
+
+    def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The value ``(N, C)``, the Jacobian ``(N, C, D)`` and the Laplacian over ``dims``, ``(N, C)``."""
+
+    def laplacian(self, along: Directions) -> Tensor:
+        """The sum of the second derivatives along each direction, ``(N, C)``."""
+
+    def divergence(self, along: Directions) -> Tensor:
+        """The sum of ``v . J v`` over the directions ``v``, ``(N,)``."""
+
+    def jacobian(self) -> Tensor:
+        """``(N, C, D)``."""
+
+    def hessian(self) -> Tensor:
+        """``(N, C, D, D)``."""
+
+    def partials(self, wanted: Sequence[Index]) -> tuple[Tensor, ...]:
+        """``(N, C)`` for each entry of ``wanted``."""
