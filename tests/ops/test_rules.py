@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 from lightning_inputgrad.ops._forward import tape
-from lightning_inputgrad.ops._forward.rules import COMPOSITE, PRIMITIVE
+from lightning_inputgrad.ops._forward.rules.registry import RULES
 from tests.ops.cases import CASES, CONSTANTS, SAME_SHAPE, between_curves
 from tests.ops.oracle import check_adjoint, check_derivatives, finite_differences, forward_only, rows
 
@@ -42,12 +42,12 @@ def test_adjoint(name, trainable):
 
 
 def test_every_rule_has_a_case(monkeypatch):
-    used, apply_rule = set(), tape.Tape._apply_rule
-    monkeypatch.setattr(tape.Tape, "_apply_rule", lambda *args: used.add(args[1].name) or apply_rule(*args))
+    used, rule_of = set(), tape.rule_of
+    monkeypatch.setattr(tape, "rule_of", lambda operation: used.add(operation.name) or rule_of(operation))
     with forward_only():
         for rule in CASES.values():
             ops.jacobian(between_curves(rule), rows())
-    assert {*PRIMITIVE, *COMPOSITE} - used - ELSEWHERE == set()
+    assert {name for name, rule in RULES.items() if rule.primitive or rule.composite} - used - ELSEWHERE == set()
 
 
 def random_program(draw, names):

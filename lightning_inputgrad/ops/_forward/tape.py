@@ -18,18 +18,10 @@ from lightning_inputgrad.ops._forward.layouts import Layout, layouts_of_result
 from lightning_inputgrad.ops._forward.memory import Memory
 from lightning_inputgrad.ops._forward.placeholders import Placeholder
 from lightning_inputgrad.ops._forward.program import Program
-from lightning_inputgrad.ops._forward.rules import COMPOSITE, PRIMITIVE, generic
-from lightning_inputgrad.ops._forward.rules.composite import WITHOUT_POLES
+from lightning_inputgrad.ops._forward.rules import generic, rule_of
+from lightning_inputgrad.ops._forward.rules.registry import Rule
 from lightning_inputgrad.ops._forward.rules.operands import detached
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
-
-# These read the layout of their argument and nothing else.
-_FACTORIES = {
-    *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
-    *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
-}
-_RETURNING_LISTS = {"split", "split_with_sizes", "unbind", "unsafe_split"}
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split"}
 
 
 def record(fn: Callable[[Tensor], Tensor], x: Tensor) -> Program:
@@ -130,17 +122,17 @@ class Tape(torch_private.DispatchMode):
         self.program.rewind_generator = lambda: module.set_rng_state(state, *where)
 
     def _record(self, func: Any, operation: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
-        program, name = self.program, operation.name
+        program, rule = self.program, rule_of(operation)
         if torch_private.is_in_backward():
             raise Unsupported("it is part of a derivative that `fn` takes itself")
         if not torch.is_grad_enabled() or torch_private.is_in_custom_forward():
             raise Unsupported("it runs under `no_grad` or in a custom autograd function")
-        if name in _FACTORIES:
+        if rule is None:
+            raise Unsupported("it has no forward rule")
+        if rule.is_factory:
             stand_in = Layout.of(args[0]).empty(program.device)
             return self._run_for_real(func, operation, (stand_in, *args[1:]), kwargs)
-        if name not in PRIMITIVE and name not in COMPOSITE and not generic.is_pointwise(operation):
-            raise Unsupported("it has no forward rule")
-        if operation.written and operation.written[-1][0] and name != "rrelu_with_noise":
+        if operation.written and operation.written[-1][0] and not rule.writes_scratch:
             raise Unsupported("it writes to an argument other than the first")
         if kwargs and kwargs.get("device", program.device) not in (program.device, None):
             raise Unsupported("it changes the device")
@@ -151,9 +143,9 @@ class Tape(torch_private.DispatchMode):
         if operation.is_view and args[0].memory.content is None and args[0].writes != args[0].memory.writes:
             # After a write, autograd repeats the steps to a view. This result fails only if it is read.
             stale = [self._placeholder(args[0].value, layout, args[0].memory, -1) for layout in layouts]
-            return stale if name in _RETURNING_LISTS else stale[0]
+            return stale if rule.returns_list else stale[0]
         follows = _is_inexact(layouts[0].dtype) and any(tensor.requires_grad for tensor in tensors)
-        values = self._apply_rule(operation, args, kwargs, layouts[0].dtype, follows)
+        values = self._apply_rule(rule, operation.functional, args, kwargs, layouts[0].dtype, follows)
         if follows and layouts[0].dtype != program.dtype:
             raise Unsupported("it changes the dtype")
         for value, layout in zip(values, layouts, strict=True):
@@ -163,31 +155,33 @@ class Tape(torch_private.DispatchMode):
                 raise Unsupported("its result is empty, or has another shape or dtype than its rule's")
         if in_place:
             return self._write(args[0], values[0], torch.Tag.inplace_view in func.tags)
-        is_view = operation.is_view or name in _UNDECLARED_VIEWS
+        is_view = operation.is_view or rule.is_view
         shared = (memory := self._memory_of(args[0]), memory.writes) if is_view else ()
         pairs = zip(values, layouts, strict=True)
         results = [
             self._placeholder(value, layout, *shared) if isinstance(value, Value) else value.detach()
             for value, layout in pairs
         ]
-        return results if len(results) > 1 or name in _RETURNING_LISTS else results[0]
+        return results if len(results) > 1 or rule.returns_list else results[0]
 
-    def _apply_rule(self, operation: Any, args: tuple, kwargs: dict, dtype: torch.dtype, follows: bool) -> list:
-        program, name, func = self.program, operation.name, operation.functional
-        is_plain = not follows and generic.is_pointwise(operation) and name not in ("clone", "copy")
-        if not is_plain and name in COMPOSITE:
+    def _apply_rule(self, rule: Rule, func: Any, args: tuple, kwargs: dict, dtype: torch.dtype, follows: bool) -> list:
+        """``follows`` says whether autograd follows the result."""
+        program = self.program
+        is_plain = not follows and rule.is_pointwise and not rule.is_copy
+        if rule.composite and not is_plain:
             had_poles = program.has_poles
             # With autograd, which must follow what the rule does to a weight.
             with torch.overrides.enable_reentrant_dispatch(), self:
-                result = COMPOSITE[name](*args, **kwargs)
-            program.has_poles = had_poles if name in WITHOUT_POLES else program.has_poles
+                result = rule.composite(*args, **kwargs)
+            if rule.is_bounded:
+                program.has_poles = had_poles
             if result is not NotImplemented:
                 return self._operands(result if isinstance(result, tuple) else [result])
         operands = self._operands(args)
-        if not is_plain and name in PRIMITIVE:
-            result = PRIMITIVE[name](program, *operands, **kwargs)
+        if rule.primitive and not is_plain:
+            result = rule.primitive(program, *operands, **kwargs)
             return result if isinstance(result, list) else [result]
-        return [generic.apply(program, func, name, operands, kwargs, dtype, follows)]
+        return [generic.apply(program, func, rule, operands, kwargs, dtype, follows)]
 
     def _operands(self, args: Sequence[Any]) -> list[Any]:
         operands: list[Any] = []

@@ -1,15 +1,17 @@
-"""How each ATen operation becomes steps of a program.
+"""How each ATen operation becomes steps of a program."""
 
-A primitive rule takes the program and the operation's arguments, with a ``Value`` for each tensor that depends on the
-input. A composite rule is written in torch operations, which are recorded in turn.
-"""
+from dataclasses import replace
+from functools import cache
 
-from collections.abc import Callable
-from typing import Any
+from lightning_inputgrad._upstream.torch_private import Operation
+from lightning_inputgrad.ops._forward.rules import arithmetic, composite, generic, rearranging  # noqa: F401
+from lightning_inputgrad.ops._forward.rules.registry import RULES, Rule
 
-from lightning_inputgrad.ops._forward.rules import arithmetic, rearranging
-from lightning_inputgrad.ops._forward.rules.composite import COMPOSITE
 
-PRIMITIVE: dict[str, Callable[..., Any]] = {**arithmetic.RULES, **rearranging.RULES}
-
-__all__ = ["COMPOSITE", "PRIMITIVE"]
+@cache
+def rule_of(operation: Operation) -> Rule | None:
+    """The registered rule, with what torch's own description of the operation adds to it."""
+    rule = RULES.get(operation.name)
+    if operation.is_pointwise:
+        return replace(rule or Rule(), is_pointwise=True)
+    return rule

@@ -24,6 +24,7 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     reshaped,
     with_same_streams,
 )
+from lightning_inputgrad.ops._forward.rules.registry import primitive, register
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 
@@ -177,28 +178,28 @@ def _position(function: Any, program: Program, value: Value, dim: int | None = N
     return _reduce(program, step, value, None if dim is None else [dim], keepdim)
 
 
-RULES: dict[str, Callable[..., Value]] = {
-    **{name: partial(_written_out, function) for name, function in slopes.WRITTEN_OUT.items()},
-    "add": add,
-    "addmm": _addmm,
-    "amax": partial(_extreme, torch.amax),
-    "amin": partial(_extreme, torch.amin),
-    "argmax": partial(_position, torch.argmax),
-    "argmin": partial(_position, torch.argmin),
-    "baddbmm": _addmm,
-    "bmm": _matmul,
-    "div": _divide,
-    "log": _log,
-    "log1p": partial(_log, shift=1),
-    "mm": _matmul,
-    "mul": multiply,
-    "neg": lambda program, value: multiply(program, value, -1),
-    "pow": _power,
-    "reciprocal": lambda program, value: _power(program, value, -1),
-    "rsqrt": lambda program, value: _power(program, value, -0.5),
-    "rsub": lambda program, a, b, alpha=1: add(program, b, a, -alpha),
-    "sqrt": lambda program, value: _power(program, value, 0.5),
-    "sub": lambda program, a, b, alpha=1: add(program, a, b, -alpha),
-    "sum": _sum,
-    "where": _where,
-}
+register({
+**{name: primitive(partial(_written_out, function)) for name, function in slopes.WRITTEN_OUT.items()},
+"add": primitive(add),
+"addmm": primitive(_addmm),
+"amax": primitive(partial(_extreme, torch.amax)),
+"amin": primitive(partial(_extreme, torch.amin)),
+"argmax": primitive(partial(_position, torch.argmax)),
+"argmin": primitive(partial(_position, torch.argmin)),
+"baddbmm": primitive(_addmm),
+"bmm": primitive(_matmul),
+"div": primitive(_divide),
+"log": primitive(_log),
+"log1p": primitive(partial(_log, shift=1)),
+"mm": primitive(_matmul),
+"mul": primitive(multiply),
+"neg": primitive(lambda program, value: multiply(program, value, -1)),
+"pow": primitive(_power),
+"reciprocal": primitive(lambda program, value: _power(program, value, -1)),
+"rsqrt": primitive(lambda program, value: _power(program, value, -0.5)),
+"rsub": primitive(lambda program, a, b, alpha=1: add(program, b, a, -alpha)),
+"sqrt": primitive(lambda program, value: _power(program, value, 0.5)),
+"sub": primitive(lambda program, a, b, alpha=1: add(program, a, b, -alpha)),
+"sum": primitive(_sum),
+"where": primitive(_where),
+})

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_inputgrad.ops._forward.rules.registry import composite, register
 from lightning_inputgrad.ops._forward.values import Unsupported
 
 Dims = list[int] | None
-
-# Inside these, nothing is divided by zero.
-WITHOUT_POLES = {"_log_softmax", "_softmax", "logsumexp", "native_group_norm", "native_layer_norm"}
 
 
 def _count(x: Tensor, dims: Dims) -> int:
@@ -169,51 +167,46 @@ def _rrelu(
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
 
 
-COMPOSITE: dict[str, Callable[..., Any]] = {
-    "_prelu_kernel": lambda x, weight: torch.where(x > 0, x, weight * x),
-    "mv": lambda matrix, vector: (matrix * vector).sum(1),
-    "_euclidean_dist": _distances,
-    "_log_softmax": _log_softmax,
-    "_native_batch_norm_legit_no_training": lambda x, w, b, mean, var, _, eps: _batch_norm(
-        x, w, b, mean, var, False, 0, eps
-    ),
-    "_safe_softmax": _softmax,
-    "_softmax": _softmax,
-    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
-    "addcmul": lambda x, a, b, value=1: x + value * a * b,
-    "atan2": _atan2,
-    "clamp": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
-    "clamp_min": _clamp,
-    "cudnn_batch_norm": _cudnn_batch_norm,
-    "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
-    "hypot": lambda a, b: (a * a + b * b).sqrt(),
-    "index_put": _index_put,
-    "lerp": lambda a, b, weight: a + weight * (b - a),
-    "linalg_cross": _cross,
-    "linalg_vector_norm": _norm,
-    "log10": lambda x: x.log() / math.log(10),
-    "log2": lambda x: x.log() / math.log(2),
-    "log_sigmoid_forward": lambda x: (-torch.nn.functional.softplus(-x, threshold=40), x),
-    "logaddexp": _logaddexp,
-    "logsumexp": _logsumexp,
-    "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
-    "max": partial(_extreme, torch.argmax),
-    "maximum": _maximum,
-    "min": partial(_extreme, torch.argmin),
-    "mean": _mean,
-    "minimum": lambda a, b: _maximum(a, b, torch.lt),
-    "native_batch_norm": _batch_norm,
-    "native_group_norm": _group_norm,
-    "native_layer_norm": _layer_norm,
-    "norm": _norm,
-    "prod": _prod,
-    "rrelu_with_noise": _rrelu,
-    "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
-    "std": lambda *args, **kwargs: _var(*args, **kwargs).sqrt(),
-    "var": _var,
-    "var_mean": lambda x, dims=None, correction=None, keepdim=False: (
-        _var(x, dims, correction, keepdim),
-        _mean(x, dims, keepdim),
-    ),
-}
+register({
+"_prelu_kernel": composite(lambda x, weight: torch.where(x > 0, x, weight * x)),
+"mv": composite(lambda matrix, vector: (matrix * vector).sum(1)),
+"_euclidean_dist": composite(_distances),
+"_log_softmax": composite(_log_softmax, is_bounded=True),
+"_native_batch_norm_legit_no_training": composite(lambda x, w, b, mean, var, _, eps: _batch_norm(x, w, b, mean, var, False, 0, eps)),
+"_safe_softmax": composite(_softmax),
+"_softmax": composite(_softmax, is_bounded=True),
+"addcdiv": composite(lambda x, a, b, value=1: x + value * a / b),
+"addcmul": composite(lambda x, a, b, value=1: x + value * a * b),
+"atan2": composite(_atan2),
+"clamp": composite(_clamp, is_pointwise=True, is_bounded=True),
+"clamp_max": composite(lambda x, high: _clamp(x, None, high), is_pointwise=True, is_bounded=True),
+"clamp_min": composite(_clamp, is_pointwise=True, is_bounded=True),
+"cudnn_batch_norm": composite(_cudnn_batch_norm),
+"glu": composite(lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid()),
+"hypot": composite(lambda a, b: (a * a + b * b).sqrt()),
+"index_put": composite(_index_put),
+"lerp": composite(lambda a, b, weight: a + weight * (b - a)),
+"linalg_cross": composite(_cross),
+"linalg_vector_norm": composite(_norm),
+"log10": composite(lambda x: x.log() / math.log(10)),
+"log2": composite(lambda x: x.log() / math.log(2)),
+"log_sigmoid_forward": composite(lambda x: (-torch.nn.functional.softplus(-x, threshold=40), x)),
+"logaddexp": composite(_logaddexp),
+"logsumexp": composite(_logsumexp, is_bounded=True),
+"masked_fill": composite(lambda x, mask, value: torch.where(mask, value, x)),
+"max": composite(partial(_extreme, torch.argmax)),
+"maximum": composite(_maximum),
+"min": composite(partial(_extreme, torch.argmin)),
+"mean": composite(_mean),
+"minimum": composite(lambda a, b: _maximum(a, b, torch.lt)),
+"native_batch_norm": composite(_batch_norm),
+"native_group_norm": composite(_group_norm, is_bounded=True),
+"native_layer_norm": composite(_layer_norm, is_bounded=True),
+"norm": composite(_norm),
+"prod": composite(_prod),
+"rrelu_with_noise": composite(_rrelu, writes_scratch=True),
+"stack": composite(lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim)),
+"std": composite(lambda *args, **kwargs: _var(*args, **kwargs).sqrt()),
+"var": composite(_var),
+"var_mean": composite(lambda x, dims=None, correction=None, keepdim=False: (_var(x, dims, correction, keepdim), _mean(x, dims, keepdim))),
+})

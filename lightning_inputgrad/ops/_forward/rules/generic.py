@@ -1,30 +1,19 @@
-"""One rule for every pointwise operation that has none of its own."""
+"""Operations that need no code of their own: pointwise ones, whose slopes autograd supplies, and factories."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad._upstream.torch_private import Operation
+from lightning_inputgrad.ops._forward.rules.registry import Rule, register
 from lightning_inputgrad.ops._forward import slopes
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
 from lightning_inputgrad.ops._forward.rules.operands import plain
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
-# Their slopes are bounded. Older versions of torch do not tag all of them as pointwise.
-_TAME = {
-    *("celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "mish", "softshrink", "threshold"),
-    *("asinh", "atan", "ceil", "clamp", "clamp_max", "clamp_min", "erfc", "expm1", "floor", "fmod", "frac"),
-    *("remainder", "round", "sgn", "sign", "trunc"),
-}
 
-
-def is_pointwise(operation: Operation) -> bool:
-    return operation.is_pointwise or (operation.name in _TAME and operation.functional is not None)
-
-
-def apply(program: Program, func: Any, name: str, args: list, kwargs: dict, dtype: torch.dtype, follows: bool) -> Value:
+def apply(program: Program, func: Any, rule: Rule, args: list, kwargs: dict, dtype: torch.dtype, follows: bool) -> Value:
     """``follows`` says whether autograd follows the result. Only one operand may then be a tensor."""
     positions = [position for position, arg in enumerate(args) if isinstance(arg, (Value, Tensor))]
     others = [None if position in positions else arg for position, arg in enumerate(args)]
@@ -43,7 +32,8 @@ def apply(program: Program, func: Any, name: str, args: list, kwargs: dict, dtyp
         return plain(program, function, dtype, *operands)
     if len(operands) > 1:
         raise Unsupported("it has no forward rule")
-    program.has_poles |= name not in _TAME
+    if not rule.is_bounded:
+        program.has_poles = True
     return pointwise(program, operands[0], lambda v, order: slopes.by_autograd(function, v, order))
 
 
@@ -55,3 +45,24 @@ def _check_dtypes(program: Program, operands: list[Any]) -> None:
             is_wider = operand.ndim and torch.promote_types(operand.dtype, program.dtype) != program.dtype
             if is_wider or not has_float:
                 raise Unsupported("it mixes dtypes")
+
+
+register(
+    dict.fromkeys(
+        (
+            *("celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "mish", "softshrink", "threshold"),
+            *("asinh", "atan", "ceil", "erfc", "expm1", "floor", "fmod", "frac"),
+            *("remainder", "round", "sgn", "sign", "trunc"),
+        ),
+        Rule(is_pointwise=True, is_bounded=True),
+    )
+)
+register(
+    dict.fromkeys(
+        (
+            *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
+            *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
+        ),
+        Rule(is_factory=True),
+    )
+)
