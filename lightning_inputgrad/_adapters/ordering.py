@@ -8,9 +8,9 @@ from typing_extensions import override
 
 from lightning_inputgrad._adapters.loaders import Loaders
 from lightning_inputgrad._adapters.participant import Participant, Proceed
+from lightning_inputgrad._ranks.fingerprints import fingerprint
 from lightning_inputgrad._ranks.plan import Numbering
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
-from lightning_inputgrad._ranks.streams import fingerprint
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.patching import patched
 

@@ -133,7 +133,8 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
         else:
             stack.insert(0, active)
     if mode is not None:
-        stack.insert(bool(stack) and isinstance(stack[0], DeviceContext), mode)
+        has_default_device = bool(stack) and isinstance(stack[0], DeviceContext)
+        stack.insert(1 if has_default_device else 0, mode)
     for active in stack:
         torch._C._push_on_torch_function_stack(active)
     return previous

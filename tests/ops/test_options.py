@@ -154,3 +154,10 @@ def test_many_directions_go_in_blocks():
         u = ops.derivatives(net, x, dims=[30, 3])
         assert_close(u, (net(x), jacobian, stock_partial(net, x, (3, 3)) + stock_partial(net, x, (30, 30))))
         check_adjoint(lambda: (ops.laplacian(net, x), ops.divergence(net, x)), x, net[0].weight)
+
+
+def test_probes_keep_a_graph_that_is_asked_for_under_no_grad():
+    scale = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
+    with torch.no_grad():
+        got = ops.laplacian(lambda x: scale * x.square().sum(1, keepdim=True), rows(), probes=2, create_graph=True)
+    assert torch.autograd.grad(got.mean(), scale)[0].item() == pytest.approx(6)

@@ -171,3 +171,20 @@ def test_graph_of_the_gradients_is_linear_in_the_items(pool):
     x = leaf(40)
     (gradient,) = torch.autograd.grad(sum(process_map(torch.sin, x, pool)).sum(), x, create_graph=True)
     assert sum(len(node.next_functions) for node in nodes_behind(gradient)) < 20 * len(x)
+
+
+def default_dtype(_):
+    return torch.ones(1)
+
+
+def test_a_worker_has_the_default_dtype_of_the_caller(pool):
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert process_map(default_dtype, [leaf()], pool)[0].dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_thread_has_the_grad_mode_of_the_caller():
+    with ThreadPoolExecutor(1) as threads, torch.no_grad():
+        assert not process_map(torch.sin, [TRAINABLE], threads)[0].requires_grad

@@ -1,1 +1,5 @@
-"""The engine that records a function once and carries derivatives forward through the record."""
+"""The forward engine: Taylor-mode differentiation.
+
+``tape`` records a function once as a ``program`` of ``steps``, by the ``rules``. ``replay`` then pushes a jet, which is
+a value with its derivatives, through those steps. ``docs/architecture.md`` works an example.
+"""

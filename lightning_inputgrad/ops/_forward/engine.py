@@ -18,6 +18,8 @@ from lightning_inputgrad.ops._protocol import Directions, Engine, Index
 # The widest jet of the smallest chunk may be this many times a usual one. More directions are taken in blocks.
 _BLOCK_CHUNKS = 4
 
+VALUE, LAPLACIAN, DIVERGENCE = Reading(0), Reading(-1), Reading(None)
+
 
 class ForwardPass(Engine):
     """Any of its methods may still raise ``Unsupported``."""
@@ -30,31 +32,28 @@ class ForwardPass(Engine):
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         columns = [*dims, *sorted(set(range(self._x.shape[1])) - set(dims))]
-        values, slopes = [], []
-        laplacians: list[Tensor] = []
+        slopes, laplacians = [], []
         for start, directions in self._blocks(columns):
             summed = min(max(len(dims) - start, 0), len(directions))
-            readings = [
-                Reading(slice(1, 1 + len(directions))),
-                *[Reading(-1)] * bool(summed),
-                *[Reading(0)] * (not start),
-            ]
-            slope, *rest = self._run(streams.directional(len(directions), summed), directions, readings, len(columns))
+            readings = [VALUE, Reading(slice(1, 1 + len(directions)))]
+            if summed:
+                readings.append(LAPLACIAN)
+            carried = streams.directional(len(directions), summed)
+            value, slope, *laplacian = self._run(carried, directions, readings, len(columns))
             slopes.append(slope)
-            values += [] if start else [rest.pop()]
-            laplacians = [reduce(torch.add, laplacians + rest)]
+            laplacians += laplacian
         jacobian = slopes[0] if len(slopes) == 1 else torch.cat(slopes, 2)
         if columns != sorted(columns):
             parts = dict(zip(columns, jacobian.unbind(2), strict=True))
             jacobian = torch.stack([parts[column] for column in sorted(parts)], 2)
-        return self._checked(values[0], jacobian, laplacians[0])  # type: ignore[return-value]
+        return self._checked(value, jacobian, reduce(torch.add, laplacians))  # type: ignore[return-value]
 
     def laplacian(self, along: Directions) -> Tensor:
-        return self._summed(along, Reading(-1))
+        return self._summed(along, LAPLACIAN)
 
     def divergence(self, along: Directions) -> Tensor:
         check_square(self._program.output.shape[1], self._x)
-        return self._summed(along, Reading(None))
+        return self._summed(along, DIVERGENCE)
 
     def jacobian(self) -> Tensor:
         count = self._x.shape[1]
@@ -77,7 +76,7 @@ class ForwardPass(Engine):
 
     def _summed(self, along: Directions, reading: Reading) -> Tensor:
         def of(directions: Tensor) -> Tensor:
-            carried = streams.directional(len(directions), 0 if reading.streams is None else len(directions))
+            carried = streams.directional(len(directions), len(directions) if reading is LAPLACIAN else 0)
             return self._run(carried, directions, [reading], len(along))[0]
 
         return self._checked(reduce(torch.add, (of(directions) for _, directions in self._blocks(along))))[0]

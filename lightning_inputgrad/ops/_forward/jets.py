@@ -1,4 +1,4 @@
-"""The product rule and the chain rule on jets of any order, and their adjoints.
+"""Taylor-mode arithmetic: Leibniz's product rule and Faa di Bruno's chain rule on jets, and their adjoints.
 
 The chain rule also takes a list with one tensor for each stream, which is the form that compiles well.
 """

@@ -1,4 +1,4 @@
-"""Carrying derivatives forward through a program, and gradients back, a chunk of rows at a time."""
+"""Taylor mode on a program: jets go forward and their gradients back, a chunk of rows at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -74,7 +74,8 @@ class Replay:
         with torch.inference_mode(needs is None), torch.no_grad():  # the first skips the bookkeeping for views
             for rows in self._chunks:
                 jet, trace = self._run(setting, schedule, rows, x, self.data)
-                traces += [trace] * (needs is not None)
+                if needs is not None:
+                    traces.append(trace)
                 for result, reading in zip(results, self._readings, strict=True):
                     result[rows.start : rows.stop] = reading.take(jet, self._directions_of(rows))
         return results, traces
@@ -195,15 +196,23 @@ class _Schedule:
 
         The last bias has no part in a derivative. Like autograd, we give it no gradient rather than zeros.
         """
-        values, lowest, wanted = self._program.values, {self._program.output.slot: order}, []
+        values, wanted = self._program.values, []
+        # For each slot, the lowest order of its derivatives that the loss depends on.
+        lowest = {self._program.output.slot: order}
         for step, reads, writes in reversed(self._program.instructions):
-            of_result, degrees, flags = lowest.get(writes, math.inf), [values[slot].degree for slot in reads], []
-            is_reached = of_result < math.inf and of_result <= values[writes].degree and step.has_adjoint
+            result_order, degrees, flags = lowest.get(writes, math.inf), [values[slot].degree for slot in reads], []
+            is_reached = step.has_adjoint and _has_derivative(values[writes], result_order)
             for position, slot in enumerate(reads):
-                theirs = 0 if step.mixes_orders(position, degrees) else of_result
-                # Of the input's streams only the value leads to `x`.
-                flags.append(is_reached and slot in self._needing and theirs <= (degrees[position] if slot else 0))
+                operand_order = 0 if step.mixes_orders(position, degrees) else result_order
+                flags.append(is_reached and slot in self._needing and _has_derivative(values[slot], operand_order))
                 if flags[-1]:
-                    lowest[slot] = min(theirs, lowest.get(slot, math.inf))
+                    lowest[slot] = min(operand_order, lowest.get(slot, math.inf))
             wanted.append(tuple(flags))
         return wanted[::-1]
+
+
+def _has_derivative(value: Value, order: float) -> bool:
+    """Whether a gradient can pass through derivatives of ``order`` and above. ``x @ W + b`` has none of order 2."""
+    if value.slot == 0:  # the input's slopes are fixed directions, so only its value leads to `x`
+        return order == 0
+    return order < math.inf and order <= value.degree

@@ -171,7 +171,8 @@ def by_autograd(function: Callable[[Tensor], Tensor], v: Tensor, order: int) -> 
             if slope is None:
                 break
             slopes.append(slope)
-    slopes += [torch.zeros_like(v)] * (len(slopes) == 1)
+    if len(slopes) == 1:
+        slopes.append(torch.zeros_like(v))
     return slopes if keeps_graph else [slope.detach() for slope in slopes]
 
 

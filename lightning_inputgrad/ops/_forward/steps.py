@@ -66,7 +66,7 @@ def _summed_to(gradient: Tensor, shape: Sequence[int], is_shared: bool = False) 
 
 
 def _can_hold(target: Tensor, other: Tensor) -> bool:
-    return all(theirs in (1, length) for length, theirs in zip(target.shape, other.shape, strict=True))
+    return all(needed in (1, length) for length, needed in zip(target.shape, other.shape, strict=True))
 
 
 # --- Without derivatives ---
@@ -91,10 +91,7 @@ class Plain(Step):
 
 
 class Lift(Step):
-    """Gives a constant derivatives of zero, so that it can be joined with jets."""
-
-    def degree(self, degrees: Sequence[float]) -> float:
-        return _LIFTED
+    """Gives a constant derivatives of zero, for the one step that then joins it with a jet."""
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         (value,) = operands
@@ -103,9 +100,6 @@ class Lift(Step):
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
         return [gradient[:1]]
 
-
-# Has all streams, but no derivative of any order.
-_LIFTED = 0.5
 
 # --- Arithmetic ---
 

@@ -19,8 +19,8 @@ from lightning_inputgrad.ops._forward.memory import Memory
 from lightning_inputgrad.ops._forward.placeholders import Placeholder
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules import generic, rule_of
-from lightning_inputgrad.ops._forward.rules.registry import Rule
 from lightning_inputgrad.ops._forward.rules.operands import detached
+from lightning_inputgrad.ops._forward.rules.registry import Rule
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward.rules.registry import Rule, register
 from lightning_inputgrad.ops._forward import slopes
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
 from lightning_inputgrad.ops._forward.rules.operands import plain
+from lightning_inputgrad.ops._forward.rules.registry import Rule, register
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 
-def apply(program: Program, func: Any, rule: Rule, args: list, kwargs: dict, dtype: torch.dtype, follows: bool) -> Value:
+def apply(
+    program: Program, func: Any, rule: Rule, args: list, kwargs: dict, dtype: torch.dtype, follows: bool
+) -> Value:
     """``follows`` says whether autograd follows the result. Only one operand may then be a tensor."""
     positions = [position for position, arg in enumerate(args) if isinstance(arg, (Value, Tensor))]
     others = [None if position in positions else arg for position, arg in enumerate(args)]

@@ -193,37 +193,49 @@ def _diag_embed_dims(offset: int = 0, *dims: int) -> list[int]:
     return [-1]
 
 
-register({
-"_to_copy": primitive(_cast),
-"_unsafe_view": primitive(view, is_view=True),
-"alias": primitive(_same),
-"cat": primitive(join),
-"clone": primitive(_same, is_copy=True),
-"constant_pad_nd": primitive(_pad),
-"copy": primitive(_copy, is_copy=True),
-"diag_embed": primitive(_moving(_ATEN.diag_embed, _diag_embed_dims, 0)),
-"diagonal": primitive(_moving(_ATEN.diagonal, lambda offset=0, one=0, other=1: [one, other])),
-"expand": primitive(expand),
-"fill": primitive(_copy),
-"flip": primitive(_moving(_ATEN.flip, list)),
-"index": primitive(_moving(_ATEN.index.Tensor, lambda indices: [dim for dim, index in enumerate(indices) if index is not None])),
-"index_select": primitive(_moving(_ATEN.index_select, lambda dim, index: [dim])),
-"permute": primitive(_permute),
-"repeat": primitive(_repeat),
-"roll": primitive(_moving(_ATEN.roll, lambda shifts, dims=(): dims or [0])),
-"select": primitive(_select),
-"slice": primitive(_slice),
-"split": primitive(_split, returns_list=True),
-"split_with_sizes": primitive(_split, returns_list=True),
-"squeeze": primitive(_squeeze),
-"t": primitive(_transpose),
-"transpose": primitive(_transpose),
-"tril": primitive(_moving(_ATEN.tril, lambda diagonal=0: [-2, -1], 0)),
-"triu": primitive(_moving(_ATEN.triu, lambda diagonal=0: [-2, -1], 0)),
-"unbind": primitive(lambda program, value, dim=0: [_select(program, value, dim, index) for index in range(value.shape[inner_axis(value, dim)])], returns_list=True),
-"unsafe_split": primitive(_split, is_view=True, returns_list=True),
-"unsqueeze": primitive(_unsqueeze),
-"view": primitive(view),
-"zero": primitive(lambda program, value: _copy(program, value, 0)),
-**{name: primitive(_moving(partial(_pad_from_inside, getattr(_ATEN, name)), _padded_dims)) for name in (f'{kind}_pad{count}d' for kind in ('reflection', 'replication') for count in (1, 2))},
-})
+register(
+    {
+        "_to_copy": primitive(_cast),
+        "_unsafe_view": primitive(view, is_view=True),
+        "alias": primitive(_same),
+        "cat": primitive(join),
+        "clone": primitive(_same, is_copy=True),
+        "constant_pad_nd": primitive(_pad),
+        "copy": primitive(_copy, is_copy=True),
+        "diag_embed": primitive(_moving(_ATEN.diag_embed, _diag_embed_dims, 0)),
+        "diagonal": primitive(_moving(_ATEN.diagonal, lambda offset=0, one=0, other=1: [one, other])),
+        "expand": primitive(expand),
+        "fill": primitive(_copy),
+        "flip": primitive(_moving(_ATEN.flip, list)),
+        "index": primitive(
+            _moving(_ATEN.index.Tensor, lambda indices: [dim for dim, index in enumerate(indices) if index is not None])
+        ),
+        "index_select": primitive(_moving(_ATEN.index_select, lambda dim, index: [dim])),
+        "permute": primitive(_permute),
+        "repeat": primitive(_repeat),
+        "roll": primitive(_moving(_ATEN.roll, lambda shifts, dims=(): dims or [0])),
+        "select": primitive(_select),
+        "slice": primitive(_slice),
+        "split": primitive(_split, returns_list=True),
+        "split_with_sizes": primitive(_split, returns_list=True),
+        "squeeze": primitive(_squeeze),
+        "t": primitive(_transpose),
+        "transpose": primitive(_transpose),
+        "tril": primitive(_moving(_ATEN.tril, lambda diagonal=0: [-2, -1], 0)),
+        "triu": primitive(_moving(_ATEN.triu, lambda diagonal=0: [-2, -1], 0)),
+        "unbind": primitive(
+            lambda program, value, dim=0: [
+                _select(program, value, dim, index) for index in range(value.shape[inner_axis(value, dim)])
+            ],
+            returns_list=True,
+        ),
+        "unsafe_split": primitive(_split, is_view=True, returns_list=True),
+        "unsqueeze": primitive(_unsqueeze),
+        "view": primitive(view),
+        "zero": primitive(lambda program, value: _copy(program, value, 0)),
+        **{
+            name: primitive(_moving(partial(_pad_from_inside, getattr(_ATEN, name)), _padded_dims))
+            for name in (f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2))
+        },
+    }
+)
