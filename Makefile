@@ -5,13 +5,17 @@ PYTEST = -m pytest -n 2 $(ARGS)
 # Keeps freed memory in the process. Otherwise page faults decide the timings.
 ALLOCATOR = MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test lint smoke benchmark test-oldest-lightning test-oldest test-newest test-without-lightning
+.PHONY: demo test lint smoke benchmark test-simulated-gpu test-oldest-lightning test-oldest test-newest test-without-lightning
 
 demo: .venv/ready
 	.venv/bin/python examples/burgers_pinn.py $(ARGS)
 
 test: .venv/ready
 	.venv/bin/python $(PYTEST)
+
+# The smoke test is among these. On real cards, the same tests run under `make test`.
+test-simulated-gpu: .venv/ready
+	.venv/bin/python $(PYTEST) --simulate-gpu -m gpu tests
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -37,6 +37,8 @@ NAMES = """
     attention._saved_is_causal  attention._saved_scale
     trainer._accelerator_connector.use_distributed_sampler  trainer._checkpoint_connector  trainer._data_connector
     trainer._logger_connector  overrides._IndexBatchSamplerWrapper  exceptions._TunerExitException
+    trainer.strategy._launcher  trainer._predict_impl  launchers._MultiProcessingLauncher  accelerators._IS_INTERACTIVE
+    trainer.strategy._configure_launcher  torch.utils.data.dataloader._BaseDataLoaderIter
     loop._max_batches  loop._combined_loader._mode  loop._results.dataloader_idx  loop.inference_mode
     trainer.predict_loop._predictions  trainer.predict_loop.max_batches  trainer.fit_loop._data_fetcher
     fetcher.iterator  fetcher.batches  fetcher.done  fetcher.length
@@ -55,6 +57,8 @@ SEAMS = {
     "checkpoint": "weights_only",
     "log": "fx name value prog_bar logger on_step on_epoch reduce_fx enable_graph sync_dist sync_dist_fn "
     "sync_dist_group add_dataloader_idx batch_size metric_attribute rank_zero_only",
+    "model_summary": "trainer pl_module",
+    "validation_due": "data_fetcher",
     "prepare_loader": "dataloader shuffle mode",
     "read_logs": "on_step",
     "training_batch": "data_fetcher",
@@ -62,7 +66,7 @@ SEAMS = {
     "writer_indices": "batch_idx dataloader_idx",
 }
 # Used only where it exists.
-OPTIONAL = {"_register_backward_hook"}
+OPTIONAL = {"_register_backward_hook", "_val_check_time_interval"}
 OURS = {"_results", "_loop", "_at"}
 
 
@@ -83,7 +87,7 @@ def owners(pl):
         entry = lightning_private.Logs(lightning.test_loop).entry(lightning_private.LogKey("test_step", "value", None))
         found.update(entry=entry, fetcher=lightning.test_loop._data_fetcher)
 
-    lightning, found, x = trainer(pl), {}, torch.ones(1, 1, 2, 2, requires_grad=True)
+    lightning, found, x = trainer(pl, enable_model_summary=True), {}, torch.ones(1, 1, 2, 2, requires_grad=True)
     lightning.test(module(pl, step=log), torch.utils.data.DataLoader(Stream(points(1))), verbose=False)
     return SimpleNamespace(
         torch=torch,
@@ -101,6 +105,8 @@ def owners(pl):
         overrides=importlib.import_module(f"{pl.__name__}.overrides.distributed"),
         exceptions=importlib.import_module(f"{pl.__name__}.utilities.exceptions"),
         connector=importlib.import_module(f"{pl.__name__}.trainer.connectors.data_connector"),
+        launchers=importlib.import_module(f"{pl.__name__}.strategies.launchers"),
+        accelerators=importlib.import_module(f"{pl.__name__}.trainer.connectors.accelerator_connector"),
         loop=lightning.test_loop,
         metric=SumMetric(),
         **found,
@@ -122,7 +128,8 @@ def test_signatures(owners):
     for name, start in SIGNATURES.items():
         assert parameters(attrgetter(name)(owners)).startswith(start), name
     for seam, (owner, method) in seams_of(owners.trainer):
-        assert parameters(getattr(owner, method)).removesuffix("args kwargs") == SEAMS.get(seam, ""), seam
+        if seam != "load_checkpoint":  # its arguments differ between versions, and are passed on unread
+            assert parameters(getattr(owner, method)).removesuffix("args kwargs") == SEAMS.get(seam, ""), seam
 
 
 def test_autograd_nodes_keep_their_names(owners):

@@ -24,6 +24,8 @@ class CoordinatedCollectives:
             self._stock.barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self._coordinator is not None and self._coordinator.is_asked_for_log_dir():
+            return self._coordinator.log_dir(obj)
         return self._stock.broadcast(obj, src) if self._admit("broadcast") else obj
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -40,7 +42,7 @@ class CoordinatedCollectives:
         return self._stock.all_gather(tensor, group, sync_grads)
 
     def _admit(self, kind: str) -> bool:
-        return self._coordinator is None or self._coordinator.admit(kind, meets_in_training=True)
+        return self._coordinator is None or self._coordinator.admit(kind)
 
     def _admit_tensor(self, kind: str, tensor: Any, group: Any) -> None:
         coordinator = self._coordinator
@@ -48,6 +50,5 @@ class CoordinatedCollectives:
             return
         if dist.get_world_size(group) == coordinator.rendezvous.world_size:
             details = f" of a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-            # Training reduces each synced value, which is too often for a meeting.
-            if not coordinator.admit(kind, kind == "all_gather", details):
+            if not coordinator.admit(kind, details):
                 coordinator.rendezvous.raise_if_failed()

@@ -11,9 +11,11 @@ from typing_extensions import override
 
 from lightning_inputgrad._adapters.options import RankOptions
 from lightning_inputgrad._adapters.participant import Participant, Proceed
+from lightning_inputgrad._ranks.gathering import ordered_batches
 from lightning_inputgrad._ranks.plan import Plan, Rules
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._ranks.samplers import Source, copy_with, distributed_sampler_of, source_of, with_samplers
+from lightning_inputgrad._ranks.shown_loaders import ShownLoader, unpadded
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.notes import add_note
 from lightning_inputgrad._utils.patching import replaced
@@ -38,14 +40,35 @@ class Loaders(Participant):
         self._counts: list[float] = []
         self._nonzero_counts: list[float] = []
         self.plan: Plan | None = None
+        # By the id of the loader that is shown.
+        self._shown: dict[int, ShownLoader] = {}
+
+    @property
+    def is_exact(self) -> bool:
+        return self._options.exact_sharding
+
+    @property
+    def running(self) -> list[Any]:
+        """The loaders that the loop reads from."""
+        loaders = lightning_private.combined(self.loop).loaders
+        return [self._shown[id(loader)].shard if id(loader) in self._shown else loader for loader in loaders]
 
     @property
     def limit(self) -> float:
         return getattr(self.trainer, f"limit_{'val' if self.stage == 'validate' else self.stage}_batches")
 
     @override
+    def around_trainer_call(self, proceed: Proceed) -> Any:
+        try:
+            return proceed()
+        finally:
+            for shown in self._shown.values():
+                shown.stop_workers()
+
+    @override
     def around_run(self, proceed: Proceed) -> Any:
         self._had_batch = False
+        ordered_batches.clear()
         with replaced(self, "_is_running", True):
             return proceed()
 
@@ -57,6 +80,7 @@ class Loaders(Participant):
         allowance = replaced(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
         with allowance, replaced(self, "_is_setting_up", True):
             proceed()
+        self._hide_new_shards()
         counts = lightning_private.batch_counts(self.loop)
         states = cpu_states() if self._rendezvous.rank == 0 else None
         notes = self._rendezvous.meet("the end of the loaders' set-up", (len(counts), states))
@@ -80,8 +104,7 @@ class Loaders(Participant):
         is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if not (self._is_setting_up and self._options.exact_sharding and is_indexed):
             return proceed(loader, *args, **kwargs)
-        if earlier := source_of(loader):  # a `CombinedLoader` keeps the shards of an earlier call
-            loader = earlier.loader
+        loader = unpadded(loader)
         is_predicting, rendezvous = self.stage == "predict", self._rendezvous
         has_own_sampler = distributed_sampler_of(loader) is not None
         if self._splits and not has_own_sampler:
@@ -101,7 +124,32 @@ class Loaders(Participant):
     def around_reset(self, proceed: Proceed) -> None:
         if self._is_running:
             lightning_private.batch_counts(self.loop)[:] = self._counts
-        proceed()
+        for shown in self._shown.values():
+            shown.start()
+        self._with_shards(proceed)
+
+    @override
+    def around_writer_indices(self, proceed: Proceed, index: int, loader: int) -> Any:
+        return self._with_shards(partial(proceed, index, loader))
+
+    def _with_shards(self, proceed: Proceed) -> Any:
+        shown = lightning_private.combined(self.loop).loaders
+        lightning_private.set_loaders(self.loop, self.running)
+        try:
+            return proceed()
+        finally:
+            lightning_private.set_loaders(self.loop, shown)
+
+    def _hide_new_shards(self) -> None:
+        loaders, rank, world_size = self.running, self._rendezvous.rank, self._rendezvous.world_size
+        if not any(map(source_of, lightning_private.combined(self.loop).loaders)):
+            return
+        self._shown = {}
+        for position, loader in enumerate(loaders):
+            if source := source_of(loader):
+                shown = ShownLoader(loader, source, rank, world_size)
+                loaders[position], self._shown[id(shown.loader)] = shown.loader, shown
+        lightning_private.set_loaders(self.loop, loaders)
 
     @override
     def around_start_hooks(self, proceed: Proceed) -> None:
@@ -137,10 +185,11 @@ class Loaders(Participant):
 
     def _plan(self, counts: list[float], states: list[Any]) -> None:
         trainer, rendezvous = self.trainer, self._rendezvous
-        loaders, mode = lightning_private.combined(self.loop)
+        loaders, mode = self.running, lightning_private.combined(self.loop).mode
         sources = list(map(source_of, loaders))
-        for source in filter(None, sources):
-            source.set_epoch(trainer.current_epoch)
+        for source in sources:
+            if source:
+                source.set_epoch(trainer.current_epoch)
         rules = Rules(
             rendezvous.rank,
             rendezvous.world_size,
@@ -152,9 +201,11 @@ class Loaders(Participant):
         )
         # In `fit`, the generators are training's or are thrown away after the run.
         self.plan = Plan(sources, mode, rules, states, advance=trainer.state.fn != "fit")
-        counts[:] = [
-            self.plan.counts[source] if source else count for source, count in zip(sources, counts, strict=True)
-        ]
+        for position, (loader, source) in enumerate(zip(loaders, sources, strict=True)):
+            if source and source.sets_its_own_length(loader) and not self._options.ordered:
+                counts[position] = rules.apply_limit(len(loader))
+            elif source:
+                counts[position] = self.plan.counts[source]
 
     def _check_layout(self) -> None:
         asked = dict(self.trainer.distributed_sampler_kwargs or {})

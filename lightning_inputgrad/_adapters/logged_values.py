@@ -1,5 +1,6 @@
 """Keeping ``self.log`` local during an evaluation, and merging the epoch values by name."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ class LoggedValues(Participant):
         self._logs = lightning_private.Logs(self.loop)
         self._unmerged: dict[LogKey, _Call] = {}
         self._loader = 0
-        self._had_batches = self._in_epoch_end = False
+        self._had_batches = self._in_epoch_end = self._has_warned = False
 
     @override
     def around_run(self, proceed: Proceed) -> Any:
@@ -50,6 +51,8 @@ class LoggedValues(Participant):
         synced, group = options.pop("sync_dist"), options.pop("sync_dist_group")
         del options["sync_dist_fn"]
         proceed(hook, name, value, **options)
+        if synced and options["on_step"] and not isinstance(value, Metric):
+            self._warn_of_step_values(name)
         loader = self._logs.loader
         key = LogKey(hook, name, loader if options["add_dataloader_idx"] else None)
         if key in self._unmerged or not options["on_epoch"]:
@@ -61,6 +64,16 @@ class LoggedValues(Participant):
             members = dist.get_process_group_ranks(group) if synced and group is not None else None
             contributors = [0] if options["rank_zero_only"] else members
             self._remember(key, _Call(loader, options, self._logs.reduction(key), None, contributors))
+
+    def _warn_of_step_values(self, name: str) -> None:
+        if not self._has_warned and self._rendezvous.rank == 0 and self._rendezvous.world_size > 1:
+            self._has_warned = True
+            warnings.warn(
+                f"{name!r} is logged with `on_step=True, sync_dist=True`, but in an evaluation its step values stay "
+                "each rank's own, because the ranks may run different numbers of batches. Remove `sync_dist` or "
+                "`on_step`. Epoch values are merged either way.",
+                stacklevel=2,
+            )
 
     def _remember(self, key: LogKey, call: _Call) -> None:
         call.options["batch_size"] = 0  # so that repeating the call adds nothing

@@ -19,10 +19,14 @@ class Options:
     inputs: tuple[str | int | bool, ...]
     keep_trainable: tuple[str, ...]
     stages: tuple[str, ...]
+    enable_grad: bool = True  # also for pickles from before the option
 
     @classmethod
-    def parse(cls, inputs: Inputs, keep_trainable: str | Iterable[str], stages: str | Iterable[str]) -> "Options":
-        return cls(_parse_inputs(inputs), parse_patterns(keep_trainable), _parse_stages(stages))
+    def parse(
+        cls, inputs: Inputs, keep_trainable: str | Iterable[str], stages: str | Iterable[str], enable_grad: bool
+    ) -> "Options":
+        _check_flag("enable_grad", enable_grad)
+        return cls(_parse_inputs(inputs), parse_patterns(keep_trainable), _parse_stages(stages), enable_grad)
 
 
 class RankOptions(NamedTuple):
@@ -61,10 +65,13 @@ class HasOptions:
         if not asked:
             return None
         inputs = tuple(selector for options in asked for selector in options.inputs)
-        return Options(inputs, tuple(pattern for options in asked for pattern in options.keep_trainable), (stage,))
+        patterns = tuple(pattern for options in asked for pattern in options.keep_trainable)
+        return Options(inputs, patterns, (stage,), any(options.enable_grad for options in asked))
 
 
 def check_timeout(sync_timeout: object) -> None:
+    if sync_timeout is None:
+        return
     if not isinstance(sync_timeout, timedelta):
         raise TypeError(f"Expected `sync_timeout` such as `timedelta(minutes=5)`, but got {sync_timeout!r}.")
     if sync_timeout <= timedelta(0):

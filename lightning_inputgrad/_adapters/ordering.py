@@ -9,6 +9,7 @@ from typing_extensions import override
 from lightning_inputgrad._adapters.loaders import Loaders
 from lightning_inputgrad._adapters.participant import Participant, Proceed
 from lightning_inputgrad._ranks.fingerprints import fingerprint
+from lightning_inputgrad._ranks.gathering import ordered_batches
 from lightning_inputgrad._ranks.plan import Numbering
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._upstream import lightning_private
@@ -25,12 +26,12 @@ class Ordering(Participant):
         super().__init__(trainer)
         self._rendezvous, self._loaders = rendezvous, loaders
         self._readings: Readings = {}
-        self._has_compared = False
+        self._has_compared = self._has_stopped_early = False
         self._index_in_loader = self._shown_index = 0
 
     @override
     def around_run(self, proceed: Proceed) -> Any:
-        self._readings, self._has_compared = {}, False
+        self._readings, self._has_compared, self._has_stopped_early = {}, False, False
         with ExitStack() as stack:
             if bar := self.trainer.progress_bar_callback:
                 hook = f"on_{'validation' if self.stage == 'validate' else self.stage}_batch_end"
@@ -63,7 +64,12 @@ class Ordering(Participant):
             counts = self.loop.max_batches
             total = counts[loader] if lightning_private.combined(self.loop).mode == "sequential" else max(counts)
             self._shown_index = min(number + world_size, total) - 1
-        proceed(batch, number, loader, iterator)
+        try:
+            proceed(batch, number, loader, iterator)
+        except StopIteration:
+            self._has_stopped_early = True
+            raise
+        ordered_batches.append((loader, number))
 
     @override
     def around_writer_indices(self, proceed: Proceed, index: int, loader: int) -> Any:
@@ -72,8 +78,10 @@ class Ordering(Participant):
     @override
     def around_epoch_end(self, proceed: Proceed) -> Any:
         self._compare_first_batches()
-        self._compare("the end of the streams", only_common=False)
         return proceed()
+
+    def compare_whole_streams(self) -> None:
+        self._compare("the end of the streams", only_common=False)
 
     def _show_progress(
         self, hook: Proceed, trainer: Any, module: Any, output: Any, batch: Any, _: int, *rest: int
@@ -86,7 +94,9 @@ class Ordering(Participant):
             self._compare("the first batch", only_common=True)
 
     def _compare(self, purpose: str, only_common: bool) -> None:
-        everyones: list[Readings] = self._rendezvous.meet(purpose, self._readings)
+        everyones, stops = zip(*self._rendezvous.meet(purpose, (self._readings, self._has_stopped_early)), strict=True)
+        if any(stops):  # a step has ended the loop on its rank, so the lengths tell nothing
+            return
         for loader in sorted(set().union(*everyones)):
             if len({readings.get(loader) for readings in everyones if loader in readings or not only_common}) > 1:
                 raise RankSyncError(

@@ -24,10 +24,13 @@ class Participant:
     Each ``around_*`` method wraps one method of Lightning's. A seam that nobody overrides is not patched. They nest
     like this:
 
+        load_checkpoint
+        model_summary
         trainer_call
           setup_training_data
             training_limits
           training_batch
+          validation_due
           checkpoint
           run
             setup_data
@@ -44,6 +47,7 @@ class Participant:
               read_logs
               close_logs
               end_hooks
+          training_end
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -56,6 +60,14 @@ class Participant:
         return model if isinstance(model, DistributedDataParallel) else None
 
     # --- The whole call ---
+
+    def around_load_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> None:
+        """Restores the model and the callbacks, with their hooks, if there is a checkpoint to resume from."""
+        proceed(*args, **kwargs)
+
+    def around_model_summary(self, proceed: Proceed, trainer: Trainer, module: Any) -> Any:
+        """Returns the summary that ``fit`` prints. It runs the model on its ``example_input_array``."""
+        return proceed(trainer, module)
 
     def around_trainer_call(self, proceed: Proceed) -> Any:
         """Training or one evaluation, with all its hooks. Returns what the Trainer call returns."""
@@ -78,6 +90,14 @@ class Participant:
     def around_training_batch(self, proceed: Proceed, fetcher: Any) -> None:
         """Fetches and trains one batch. Raises ``StopIteration`` at the end of the epoch."""
         proceed(fetcher)
+
+    def around_validation_due(self, proceed: Proceed, fetcher: Any) -> bool:
+        """Returns whether a validation follows this training batch."""
+        return proceed(fetcher)
+
+    def around_training_end(self, proceed: Proceed) -> None:
+        """Calls ``on_train_end``."""
+        proceed()
 
     # --- One evaluation ---
 

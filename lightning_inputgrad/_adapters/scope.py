@@ -12,10 +12,11 @@ from typing_extensions import override
 from lightning_inputgrad._adapters.options import HasOptions, Options
 from lightning_inputgrad._adapters.participant import Participant, Proceed, stage_of
 from lightning_inputgrad._core.batches import InputMarker, apart_from_data_set
+from lightning_inputgrad._core.explaining import explain_grad_mode, lacks_graph
 from lightning_inputgrad._core.freezing import kept_parameters
 from lightning_inputgrad._core.hook_view import HookView
 from lightning_inputgrad._core.metric_graphs import GraphReleaser, find_metrics
-from lightning_inputgrad._core.mode import input_gradients, lacks_graph, remember_modes
+from lightning_inputgrad._core.mode import input_gradients, remember_modes
 from lightning_inputgrad._core.outputs import KeptOutputs
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.patching import replaced
@@ -77,7 +78,8 @@ class Scope(Participant):
                 with torch.inference_mode(False), self._whole_run:
                     self._open()
                     return proceed()
-            except BaseException:
+            except BaseException as error:
+                explain_grad_mode(error, self._options.enable_grad)
                 restore_modes()  # Lightning does this only after a run that ends well
                 raise
             finally:
@@ -98,7 +100,7 @@ class Scope(Participant):
 
     @override
     def around_setup_data(self, proceed: Proceed) -> None:
-        if self._is_running:
+        if self._is_running and self._options.enable_grad:
             # The first call inside the loop's `no_grad`, which puts grad mode back when the run ends.
             torch.set_grad_enabled(True)
         self._as_hook(proceed)
@@ -129,7 +131,8 @@ class Scope(Participant):
                 "call `requires_grad_()` on those tensors in the step."
             )
         self._unmarked_loader = loader if self._options.inputs else None
-        torch.set_grad_enabled(True)  # a hook may have turned it off by hand
+        if self._options.enable_grad:
+            torch.set_grad_enabled(True)  # a hook may have turned it off by hand
         try:
             run = partial(self._as_hook, proceed) if self._has_batch_hooks else proceed
             run(apart_from_data_set(batch), index, loader, iterator)

@@ -58,6 +58,12 @@ class Thawed:
     requires_grad: bool
     grad: Tensor | None
 
+    def pending_grad(self) -> Tensor | None:
+        """The gradient that was set aside, after whatever cast or move the parameter has had since."""
+        if self.grad is None or self.grad.shape != self.parameter.shape:
+            return None
+        return self.grad.to(self.parameter.device, getattr(self.parameter, "grad_dtype", self.parameter.dtype))
+
 
 class Freeze:
     """Freezes all parameters but those in ``patterns``, and puts every flag and pending gradient back afterwards."""
@@ -91,7 +97,7 @@ class Freeze:
             if not thawed.parameter.is_leaf:  # an in-place write has given the frozen parameter a history
                 thawed.parameter.detach_()
             thawed.parameter.requires_grad = thawed.requires_grad
-            thawed.parameter.grad = thawed.grad
+            thawed.parameter.grad = thawed.pending_grad()
         self.thawed = {}
 
     def keep_from_ddp(self, parameter: nn.Parameter) -> None:

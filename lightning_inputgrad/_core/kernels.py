@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import no_second_derivative, nodes_behind, refusing_derivative
-from lightning_inputgrad._utils.patching import SharedSetting, patched, replaced
+from lightning_inputgrad._utils.patching import SharedSetting
+from lightning_inputgrad._utils.recurrent import WITHOUT_CUDNN, RnnsWithoutCudnn
 
 
 @contextmanager
@@ -28,11 +28,12 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
             cuda = torch.backends.cuda
             _switch(stack, cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp, False)
             _switch(stack, cuda.math_sdp_enabled, cuda.enable_math_sdp, True)
-        for child in module.modules():
-            if isinstance(child, nn.RNNBase):
-                stack.enter_context(patched(child, "forward", _without_cudnn))
-            elif hasattr(child, "weight_ih_l0"):  # a scripted RNN, whose calls do not pass through Python
-                stack.enter_context(replaced(torch.backends.cudnn, "enabled", False))
+        rnns = [child for child in module.modules() if isinstance(child, nn.RNNBase) or hasattr(child, "weight_ih_l0")]
+        if not all(isinstance(rnn, nn.RNNBase) for rnn in rnns):  # a scripted one, whose calls no mode sees
+            stack.enter_context(WITHOUT_CUDNN)
+        elif rnns and torch.cuda.is_available():
+            previous = torch_private.swap_function_mode(RnnsWithoutCudnn, RnnsWithoutCudnn())
+            stack.callback(torch_private.swap_function_mode, RnnsWithoutCudnn, previous)
         stack.enter_context(_GUARDED_COMPILED_CODE)
         yield
 
@@ -40,12 +41,6 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
 def _switch(stack: ExitStack, read: Callable[[], bool], write: Callable[[bool], object], value: bool) -> None:
     stack.callback(write, read())
     write(value)
-
-
-def _without_cudnn(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # cuDNN refuses backward in eval mode, and training mode would turn dropout on.
-    with replaced(torch.backends.cudnn, "enabled", False):
-        return forward(*args, **kwargs)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """``input_grad_mode``: evaluation with input derivatives in plain PyTorch and Fabric."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,12 +9,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_inputgrad._core.explaining import explain_freezing
+from lightning_inputgrad._core.exports import exporting_thawed
 from lightning_inputgrad._core.freezing import Freeze, parse_patterns
 from lightning_inputgrad._core.hook_view import HookView
 from lightning_inputgrad._core.kernels import differentiable_kernels
+from lightning_inputgrad._core.optimizers import warning_of_idle_optimizers
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors
-from lightning_inputgrad._utils.notes import add_note
 from lightning_inputgrad._utils.patching import patched
 
 # By name, because these classes belong to optional packages or to some versions only.
@@ -28,12 +29,6 @@ _SHARDED = {
     "ModelParallelStrategy",
     "XLAFSDPStrategy",
 }
-_NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
-_FROZEN_NOTE = (
-    "lightning_inputgrad has frozen the parameters, so only what is computed from a marked tensor has a graph. Mark "
-    "the input with `inputs=` or `requires_grad_()`. For a derivative by a parameter, or by an activation that comes "
-    "from integers such as tokens, name that layer in `keep_trainable`."
-)
 
 
 @contextmanager
@@ -85,18 +80,17 @@ def input_gradients(
     module: nn.Module, patterns: tuple[str, ...], wrapper: DistributedDataParallel | None
 ) -> Iterator[Freeze]:
     """What the context manager, the callback and the strategy all do to a module."""
-    with Freeze(module, patterns, wrapper) as freeze, differentiable_kernels(module):
+    with (
+        Freeze(module, patterns, wrapper) as freeze,
+        differentiable_kernels(module),
+        warning_of_idle_optimizers(freeze),
+        exporting_thawed(freeze),
+    ):
         try:
             yield freeze
-        except RuntimeError as error:
-            if lacks_graph(error):
-                add_note(error, _FROZEN_NOTE)
+        except (RuntimeError, ValueError) as error:
+            explain_freezing(error)
             raise
-
-
-def lacks_graph(error: BaseException) -> bool:
-    """Whether this is one of torch's complaints about a tensor that requires no grad."""
-    return isinstance(error, RuntimeError) and bool(_NO_GRAPH.search(str(error)))
 
 
 def remember_modes(module: nn.Module) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """The keys in the c10d store through which the ranks of one Trainer call talk."""
 
+import logging
 import queue
 import threading
 import time
@@ -15,14 +16,24 @@ from lightning_inputgrad._upstream import torch_private
 
 T = TypeVar("T")
 
+_log = logging.getLogger("lightning_inputgrad")
+
 TICK_SECONDS = 0.25
+# After this long, a silent rank is logged.
+SILENCE_SECONDS = 60.0
+# How long a rank that is on its way out waits for the store.
+_BRIEF_SECONDS = 3.0
 EMPTY = b"-"
 _PERSONAL = ("meeting0", "meeting1", "heartbeat", "failure")
 _COUNTERS = ("stopped", "lingering", "done")
 
 
 class StoreLost(RuntimeError):
-    """The store is gone or does not answer."""
+    """The store is gone."""
+
+
+class StoreSilent(StoreLost):
+    """The store has not answered in time. It may still do so."""
 
 
 class Board:
@@ -31,10 +42,10 @@ class Board:
     ``read``, ``write``, ``claim``, ``count`` and ``erase`` belong on that thread: inside ``ask`` or the ``tick``.
     """
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._store = torch_private.default_store()
-        self._patience = patience
+        self.group_timeout: float = self._store.timeout.total_seconds()  # torch gives the store that of the group
         # Reading a missing key blocks, so each rank creates its keys before it tells the others where they are.
         prefix = f"inputgrad/{uuid.uuid4().hex}"
         for name in _PERSONAL:
@@ -43,6 +54,7 @@ class Board:
         dist.all_gather_object(self._prefixes, prefix)
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future] | None] = queue.SimpleQueue()
         self._lost: str | None = None
+        self._overdue: Future | None = None
 
     def start(self, tick: Callable[[], None]) -> None:
         self._thread = threading.Thread(target=self._serve, args=(tick,), name="inputgrad-store", daemon=True)
@@ -50,18 +62,31 @@ class Board:
 
     def stop(self) -> None:
         self._requests.put(None)
-        self._thread.join(0 if self._lost else 4 * TICK_SECONDS)
+        self._thread.join(0 if self._lost or self._is_silent else 4 * TICK_SECONDS)
 
-    def ask(self, request: Callable[[], T]) -> T:
-        """Run ``request`` on the store's thread. Raises ``StoreLost``."""
-        if self._lost is None:
-            answer: Future[T] = Future()
-            self._requests.put((request, answer))
-            # Counted in ticks, so that the time for which a scheduler suspends the whole job does not count.
-            if any(wait([answer], TICK_SECONDS).done for _ in range(1 + int(self._patience / TICK_SECONDS))):
+    @property
+    def _is_silent(self) -> bool:
+        return self._overdue is not None and not self._overdue.done()
+
+    def ask(self, request: Callable[[], T], patience: float | None = None) -> T:
+        """Run ``request`` on the store's thread, and wait that many seconds or only briefly. Raises ``StoreLost``."""
+        if self._lost is not None:
+            raise StoreLost(self._lost)
+        if patience is None:
+            patience = 0 if self._is_silent else _BRIEF_SECONDS
+        answer: Future[T] = Future()
+        self._requests.put((request, answer))
+        # Counted in ticks, so that the time for which a scheduler suspends the whole job does not count.
+        for tick in range(1 + int(patience / TICK_SECONDS)):
+            if wait([answer], TICK_SECONDS).done:
                 return answer.result()
-            self._lost = f"Rank 0, which hosts the store, has not answered for {self._patience:g} s. It may be frozen."
-        raise StoreLost(self._lost)
+            if tick == int(SILENCE_SECONDS / TICK_SECONDS):
+                _log.warning("[rank: %d] Rank 0 has been silent for %g s. Still waiting.", self.rank, SILENCE_SECONDS)
+        self._overdue = answer
+        raise StoreSilent(
+            f"Rank 0, which hosts the store, has not answered for {patience:g} s. It may be frozen. If it was only "
+            "paused, raise `sync_timeout`."
+        )
 
     def read(self, name: str, ranks: Iterable[int]) -> dict[int, bytes]:
         keys = {rank: self._key(name, rank) for rank in ranks}

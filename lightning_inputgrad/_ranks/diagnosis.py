@@ -1,14 +1,17 @@
 """Telling from the heartbeats what is wrong with a job, and putting it in words."""
 
+import logging
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from lightning_inputgrad._ranks.board import TICK_SECONDS
+from lightning_inputgrad._ranks.board import SILENCE_SECONDS, TICK_SECONDS
 from lightning_inputgrad._ranks.heartbeats import Clock, Heartbeat
 
-# Long, because native code that holds the GIL also silences the heartbeat.
-PRESUMED_DEAD_SECONDS = 60.0
+_log = logging.getLogger("lightning_inputgrad")
+
+# Silence is no evidence of death: a rank may be suspended, or hold the GIL in native code. It is only worth a look.
+_PROBE_SECONDS = 3.0
 STANDSTILL_SECONDS = 2.0
 RAW_CALL = (
     "A likely cause is a raw `torch.distributed` call that not every rank makes, such as one in a step on shards of "
@@ -28,27 +31,63 @@ class Failure(NamedTuple):
         return cls(_shortened(message), _shortened("\n" + "".join(traceback.format_exception(error))))
 
 
-def complaint(heartbeats: dict[int, Heartbeat], clock: Clock, purpose: str, timeout: float) -> str | None:
-    """Tells slow ranks from stalled and dead ones."""
-    dead, stalled = [], []
-    for rank, heartbeat in heartbeats.items():
-        if clock.unchanged_for(("beats", rank), heartbeat.beats) > PRESUMED_DEAD_SECONDS:
-            dead.append(rank)
-        # Progress becomes visible only with the next heartbeat.
-        if clock.unchanged_for(("progress", rank), heartbeat.progress) > timeout + TICK_SECONDS:
-            stalled.append(rank)
-    if dead:
-        return (
-            f"No sign of life from {named(dead)} for {PRESUMED_DEAD_SECONDS:g} s. The process was probably "
-            "killed, for example for lack of memory: see its log."
+class Stalled(Exception):
+    """A wait has reached its limit. That is an error only in an evaluation."""
+
+
+class Vigil:
+    """Follows the ranks that one meeting waits for, and tells slow ones from stalled and dead ones."""
+
+    def __init__(self, rank: int, purpose: str, limit: float, is_gone: Callable[[int], bool]) -> None:
+        self._rank, self._purpose, self._limit, self._is_gone = rank, purpose, limit, is_gone
+        self._clock = Clock()
+        self._logged: set[int] = set()
+
+    def check(self, heartbeats: dict[int, Heartbeat]) -> Failure | None:
+        """Returns the failure if a rank is dead. Raises ``Stalled``."""
+        clock, stalled = self._clock, []
+        for rank, heartbeat in heartbeats.items():
+            silence = clock.unchanged_for(("beats", rank), heartbeat.beats)
+            # Once in each period of silence.
+            is_probe_due = clock.unchanged_for(("probe", rank), silence // _PROBE_SECONDS) == 0
+            if silence >= _PROBE_SECONDS and is_probe_due and self._is_gone(rank):
+                return Failure(
+                    f"No progress on rank {rank}, and its connections are closed. The process was probably killed, "
+                    "for example for lack of memory: see its log."
+                )
+            if silence > SILENCE_SECONDS and rank not in self._logged:
+                self._logged.add(rank)
+                _log.warning(
+                    "[rank: %d] Rank %d has been silent for %g s. Still waiting.", self._rank, rank, SILENCE_SECONDS
+                )
+            # Progress becomes visible only with the next heartbeat.
+            if clock.unchanged_for(("progress", rank), heartbeat.progress) > self._limit + TICK_SECONDS:
+                stalled.append(rank)
+        if stalled:
+            raise Stalled(
+                f"No progress on {named(stalled)} for {self._limit:g} s, while the others wait at {self._purpose}. "
+                f"{RAW_CALL} The process may also be frozen or killed. If a single batch or hook really takes this "
+                "long, raise `sync_timeout`."
+            )
+        return None
+
+
+def desertion(rank: int, heartbeats: dict[int, Heartbeat], clock: Clock) -> Failure | None:
+    """``rank`` has called ``sys.exit()``. That is fine unless another one goes on past that point, and needs it."""
+    leaving, needy = heartbeats[rank], []
+    for peer, heartbeat in heartbeats.items():
+        has_gone_on = (
+            heartbeat.training_batches > leaving.training_batches or heartbeat.backward_passes > leaving.backward_passes
         )
-    if stalled:
-        return (
-            f"No progress on {named(stalled)} for {timeout:g} s, while the others wait at {purpose}. "
-            f"{RAW_CALL} The process may also have been killed. If a single batch or hook really takes this "
-            "long, raise `sync_timeout`."
-        )
-    return None
+        waited = clock.unchanged_for(("in collective", peer), (heartbeat.in_collective, heartbeat.progress))
+        if has_gone_on or (heartbeat.in_collective and waited > STANDSTILL_SECONDS and peer != rank):
+            needy.append(peer)
+    if not needy:
+        return None
+    return Failure(
+        f"Rank {rank} called `sys.exit()`, but {named(needy)} went on. Exit on every rank, or set "
+        "`trainer.should_stop = True` on every rank."
+    )
 
 
 def deadlock(rank: int, call: str, heartbeats: dict[int, Heartbeat], clock: Clock) -> Failure | None:

@@ -17,6 +17,8 @@ _log = logging.getLogger("lightning_inputgrad")
 
 EXIT_SECONDS = 8.0
 _UNUSED_TAG = 0x59FFFFFF
+# Receives that never end. Gloo still points to their buffers.
+_probes: list[Any] = []
 
 
 def has_gloo() -> bool:
@@ -27,6 +29,17 @@ def close_gloo_connections() -> None:
     """Gloo has no abort, but a receive that times out fails all that this rank has in flight."""
     with suppress(RuntimeError):
         _receive_nothing((dist.get_rank() + 1) % dist.get_world_size()).wait(timedelta(milliseconds=1))
+
+
+def is_gone(peer: int) -> bool:
+    """Whether gloo has seen the connection to ``peer`` close. NCCL does not tell, and leaves that to the launcher."""
+    if not has_gloo():
+        return False
+    try:
+        _probes.append(_receive_nothing(peer))
+    except RuntimeError:
+        return True
+    return False
 
 
 def _receive_nothing(peer: int) -> Any:

@@ -3,15 +3,20 @@
 import pickle
 from collections.abc import Iterable, Mapping
 from itertools import chain, zip_longest
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_inputgrad._ranks.rendezvous import Rendezvous
+from lightning_inputgrad._ranks.transport import gather_pickles
 from lightning_inputgrad._utils.containers import map_tensors
 
 T = TypeVar("T")
+
+# The loader and the number of each batch that this rank ran in its last evaluation, if that had `ordered=True`.
+ordered_batches: list[tuple[int, int]] = []
 
 
 def gather(items: Iterable[T]) -> list[T]:
@@ -34,7 +39,12 @@ def gather(items: Iterable[T]) -> list[T]:
             f"Expected a list with one entry for each batch, but got {type(items).__name__}. To gather a single "
             "value from each rank, pass `[value]`."
         )
-    return in_turn(gather_objects("`gather`", portable(list(items))))
+    by_rank = gather_objects("`gather`", (portable(list(items)), ordered_batches))
+    if any(len(entries) != len(batches) for entries, batches in by_rank):
+        return in_turn(entries for entries, _ in by_rank)
+    # Each loader starts again at rank 0, so over several loaders the batches are not in turn.
+    numbered = [pair for entries, batches in by_rank for pair in zip(batches, entries, strict=True)]
+    return [entry for _, entry in sorted(numbered, key=itemgetter(0))]
 
 
 def gather_objects(purpose: str, payload: T) -> list[T]:
@@ -43,17 +53,17 @@ def gather_objects(purpose: str, payload: T) -> list[T]:
         return [payload]
     if Rendezvous.current is not None and not Rendezvous.current.has_stopped:
         return Rendezvous.current.gather(purpose, payload, patient=not Rendezvous.current.position.in_evaluation)
-    # An error travels in place of the payload, since the other ranks would wait for a rank that raised here.
+    # An error travels in place of the size, since the other ranks would wait for a rank that raised here.
     try:
-        message: bytes | str = pickle.dumps(payload)
+        size: int | str = len(data := pickle.dumps(payload))
     except Exception as error:
-        message = repr(error)
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, message)
-    for rank, part in enumerate(gathered):
-        if isinstance(part, str):
-            raise TypeError(f"Rank {rank} cannot pickle its part of {purpose} ({part}). Pass tensors and plain data.")
-    return list(map(pickle.loads, gathered))
+        size = repr(error)
+    sizes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(sizes, size)
+    for rank, size in enumerate(sizes):
+        if isinstance(size, str):
+            raise TypeError(f"Rank {rank} cannot pickle its part of {purpose} ({size}). Pass tensors and plain data.")
+    return gather_pickles(data, sizes)
 
 
 def portable(data: T) -> T:

@@ -8,6 +8,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -16,9 +17,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_inputgrad._ranks import diagnosis, ending
+from lightning_inputgrad._ranks import diagnosis, ending, transport
 from lightning_inputgrad._ranks.board import EMPTY, Board, StoreLost
-from lightning_inputgrad._ranks.diagnosis import Failure
+from lightning_inputgrad._ranks.diagnosis import Failure, Stalled
 from lightning_inputgrad._ranks.heartbeats import Clock, Position, read_heartbeats
 from lightning_inputgrad._ranks.watchdog import Phase, Watchdog
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 _LONGEST_POLL_SECONDS = 0.02
 _FAREWELL_SECONDS = 3.0
+# Below 1, so that the error that names a rank comes before that of the backend.
+_SHARE_OF_GROUP_TIMEOUT = 0.9
 
 
 class RankSyncError(RuntimeError):
@@ -43,15 +46,17 @@ class Rendezvous:
     current: ClassVar["Rendezvous | None"] = None
     _failed: ClassVar["Rendezvous | None"] = None
 
-    def __init__(self, timeout: timedelta, device: torch.device) -> None:
+    def __init__(self, timeout: timedelta | None, device: torch.device) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.position = Position()
-        self._timeout = timeout.total_seconds()
-        self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config() else device
+        self._board = Board()
+        self._timeout = (
+            _SHARE_OF_GROUP_TIMEOUT * self._board.group_timeout if timeout is None else timeout.total_seconds()
+        )
+        self._device = device
         self._meetings = 0
         self._has_unfinished_collective = False
         self._reported: Failure | None = None
-        self._board = Board(patience=min(self._timeout, diagnosis.PRESUMED_DEAD_SECONDS))
         self._watchdog = Watchdog(self._board, self.position)
         if Rendezvous._failed is not None:  # all ranks have come this far, so none needs it any more
             Rendezvous._failed.forget()
@@ -96,42 +101,36 @@ class Rendezvous:
         self.position.last_call = purpose
         self.advance()
 
-    def meet(self, purpose: str, note: Any = None, patient: bool = False) -> list[Any]:
+    def meet(self, purpose: str, note: Any = None, patient: bool = False, unhurried: bool = False) -> list[Any]:
         """Wait until all ranks are here for the same ``purpose``, and return the small ``note`` of each.
 
         A ``patient`` meeting never calls a rank stalled. It returns nothing instead, and leaves it to the backend.
+        An ``unhurried`` one waits for ranks that may still be training, for as long as the backend would.
         """
-        self.note_call(purpose)
-        self._meetings += 1
         try:
-            arrivals = self._await_arrivals(purpose, note, patient)
-        except StoreLost as error:
-            self.raise_if_failed()
+            return self._meet(purpose, note, self._limit(unhurried))
+        except (Stalled, StoreLost) as error:
+            is_gone = type(error) is StoreLost and not self.position.is_finishing
+            if patient and not is_gone:
+                return []
             raise RankSyncError(str(error)) from None
-        purposes = [purpose for purpose, _ in arrivals]
-        if len(set(purposes)) > 1:
-            raise RankSyncError(diagnosis.mismatch(purposes))
-        return [note for _, note in arrivals]
 
     def gather(self, purpose: str, payload: T, patient: bool = False) -> list[T]:
-        """Like ``meet``, for a payload of any size, through a collective."""
+        """Like ``meet``, for a payload of any size. A ``patient`` one waits as long as the backend would."""
         # Before the meeting, so that a payload that cannot be sent ends every rank.
-        data = bytearray(pickle.dumps(payload))
-        while not (sizes := self.meet(purpose, len(data), patient)):
-            self._meetings -= 1  # the sizes are needed, so wait on at the same meeting
-            self.position.calls -= 1
-        data.extend(bytes(max(sizes) - len(data)))
-        sent = torch.frombuffer(data, dtype=torch.uint8).to(self._device)
-        parts = [torch.empty_like(sent) for _ in sizes]
-        self._await_work(dist.all_gather(parts, sent, async_op=True), purpose)
-        del data, sent
-        return [pickle.loads(parts.pop(0)[:size].cpu().numpy().data) for size in sizes]
+        data = pickle.dumps(payload)
+        limit = self._limit(patient)
+        try:
+            sizes = self._meet(purpose, len(data), limit)
+        except (Stalled, StoreLost) as error:
+            raise RankSyncError(str(error)) from None
+        return transport.gather_pickles(data, sizes, self._device, partial(self._await_work, purpose, limit))
 
     def report(self, error: BaseException, kill_children: Callable[[], None]) -> None:
         """Tell the other ranks about ``error``."""
         known = isinstance(error, RankSyncError)
         self._reported = self._reported or (Failure(str(error)) if known else Failure.of(error, self.rank))
-        self._watchdog.report(self._reported, partial(self._at_exit, kill_children))
+        self._watchdog.report(self._reported, partial(self._at_exit, kill_children), self._drain)
 
     def raise_if_failed(self) -> None:
         if (failure := self._watchdog.failure) is not None:
@@ -164,40 +163,74 @@ class Rendezvous:
             self._board.erase(range(self.world_size))
         return is_done
 
-    def _await_arrivals(self, purpose: str, note: Any, patient: bool) -> list[tuple[str, Any]]:
-        # Two slots are enough: no rank can get more than one meeting ahead.
+    def _limit(self, unhurried: bool) -> float:
+        return max(self._timeout, self._board.group_timeout) if unhurried else self._timeout
+
+    def _meet(self, purpose: str, note: Any, limit: float) -> list[Any]:
+        try:
+            self._await_device(purpose, limit)
+        finally:
+            self._meetings += 1
+        self.note_call(purpose)
+        try:
+            arrivals = self._await_arrivals(purpose, note, limit)
+        except StoreLost:
+            self.raise_if_failed()
+            raise
+        purposes = [purpose for purpose, _ in arrivals]
+        if len(set(purposes)) > 1:
+            raise RankSyncError(diagnosis.mismatch(purposes))
+        return [note for _, note in arrivals]
+
+    def _drain(self) -> Future | None:
+        has_nccl = self._device.type == "cuda" and "cuda:nccl" in dist.get_backend_config()
+        return transport.drained(self._device) if has_nccl else None
+
+    def _await_device(self, purpose: str, limit: float) -> None:
+        """NCCL's calls return at once. A rank has arrived only when none is left that our next one could pair with."""
+        drained, clock = self._drain(), Clock()
+        if drained is None:
+            return
+        while wait([drained], _LONGEST_POLL_SECONDS).not_done:
+            self.raise_if_failed()
+            if clock.elapsed() > limit:
+                raise Stalled(
+                    f"The GPU of rank {self.rank} has not finished its work before {purpose} in {limit:g} s. "
+                    f"{diagnosis.RAW_CALL}"
+                )
+        drained.result()
+
+    def _await_arrivals(self, purpose: str, note: Any, limit: float) -> list[tuple[str, Any]]:
+        # Two slots are enough: a rank gets more than one meeting ahead only by giving up on a patient one.
         board, slot = self._board, f"meeting{self._meetings % 2}"
-        board.ask(partial(board.write, slot, pickle.dumps((self._meetings, purpose, note))))
+        board.ask(partial(board.write, slot, pickle.dumps((self._meetings, purpose, note))), limit)
         arrivals = {self.rank: (purpose, note)}
-        missing, clock = set(range(self.world_size)) - {self.rank}, Clock()
-        polls = _polls()
+        missing = set(range(self.world_size)) - {self.rank}
+        vigil, polls = diagnosis.Vigil(self.rank, purpose, limit, ending.is_gone), _polls()
         while missing:
             is_slow = next(polls)
-            for rank, raw in board.ask(partial(board.read, slot, missing)).items():
-                if raw != EMPTY and (arrival := pickle.loads(raw))[0] == self._meetings:
-                    arrivals[rank] = arrival[1:]
+            for rank, raw in board.ask(partial(board.read, slot, missing), limit).items():
+                number, *arrival = (0,) if raw == EMPTY else pickle.loads(raw)
+                if number == self._meetings:
+                    arrivals[rank] = tuple(arrival)
+                elif number > self._meetings:
+                    raise Stalled(f"Rank {rank} has stopped waiting at {purpose}.")
             if missing := missing - arrivals.keys():
                 self.raise_if_failed()
-                if is_slow and (complaint := self._complaint(missing, clock, purpose)):
-                    if patient:
-                        return []
-                    raise RankSyncError(complaint)
+                if is_slow and (death := vigil.check(board.ask(partial(read_heartbeats, board, missing), limit))):
+                    raise RankSyncError(death.message)
         return [arrivals[rank] for rank in range(self.world_size)]
 
-    def _complaint(self, ranks: set[int], clock: Clock, purpose: str) -> str | None:
-        heartbeats = self._board.ask(partial(read_heartbeats, self._board, ranks))
-        return diagnosis.complaint(heartbeats, clock, purpose, self._timeout)
-
-    def _await_work(self, work: Any, purpose: str) -> None:
+    def _await_work(self, purpose: str, limit: float, work: Any) -> None:
         """All ranks have met, but an unmatched collective that did not block may lie ahead of ours in the queue."""
-        deadline, polls = time.monotonic() + self._timeout, _polls()
+        clock, polls = Clock(), _polls()
         while not work.is_completed():
             next(polls)
             # A rank that has failed since has started this collective too, so it can still end well.
-            if time.monotonic() > deadline:
+            if clock.elapsed() > limit:
                 self._has_unfinished_collective = True
                 raise RankSyncError(
-                    f"All ranks reached {purpose}, but it did not end in {self._timeout:g} s. {diagnosis.RAW_CALL}"
+                    f"All ranks reached {purpose}, but it did not end in {limit:g} s. {diagnosis.RAW_CALL}"
                 )
         work.wait()
 

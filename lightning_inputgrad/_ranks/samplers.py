@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
@@ -26,8 +26,22 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
+def batch_sampler_of(loader: DataLoader) -> Any:
+    """A subclass may repeat its batch sampler for ever to keep its workers, and end each epoch by its own length."""
+    batches = loader.batch_sampler
+    repeated = getattr(batches, "sampler", None)
+    if isinstance(repeated, BatchSampler) and length_of(batches) is None and length_of(loader) == length_of(repeated):
+        return repeated
+    return batches
+
+
+def sampler_of(loader: DataLoader) -> Any:
+    batches = batch_sampler_of(loader)
+    return loader.sampler if batches is None else getattr(batches, "sampler", None)
+
+
 def distributed_sampler_of(loader: DataLoader) -> DistributedSampler | None:
-    sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+    sampler = sampler_of(loader)
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
@@ -49,7 +63,8 @@ class Source:
 
     def __init__(self, loader: DataLoader, rank: int, world_size: int, ordered: bool, predicting: bool) -> None:
         self.loader = loader
-        batches: Any = loader.batch_sampler
+        batches = batch_sampler_of(loader)
+        self.is_repeated = batches is not loader.batch_sampler
         self.is_custom = batches is not None and type(batches) is not BatchSampler
         self.group = 1 if batches is None or self.is_custom else batches.batch_size
         # Lightning overrules `drop_last` in prediction.
@@ -57,7 +72,7 @@ class Source:
             batches = copy_with(batches, drop_last=False)
         self.drop_last = batches is not None and not self.is_custom and batches.drop_last
         self._batches = list(batches) if isinstance(batches, Iterator) else batches
-        sampler: Any = loader.sampler if batches is None else getattr(batches, "sampler", None)
+        sampler = sampler_of(loader)
         self._sampler = list(sampler) if isinstance(sampler, Iterator) else sampler
         self._in_data_order, self._ordered = ordered and predicting, ordered
         # Whether the items are this rank's share already, and not those of one process.
@@ -67,6 +82,8 @@ class Source:
         )
         self._positions: Sequence[range] | None = None
         self._items: Callable[[], list[Any]] = list
+        # How many of the assigned batches the loader has asked for.
+        self.drawn = 0
 
     @property
     def name(self) -> str:
@@ -89,6 +106,8 @@ class Source:
         if most is not None:
             return list(islice(source, most))
         stated = length_of(source)
+        if stated is None and (batches := length_of(self.loader)) is not None:  # a subclass ends the epoch itself
+            return list(islice(source, batches * self.group))
         bound = max(_ENDLESS_DRAWS, _ENDLESS_PASSES * (length_of(self.loader.dataset) or 0))
         items, drawn = [], 0
         for item in source:
@@ -113,7 +132,7 @@ class Source:
 
     def assign(self, positions: Sequence[range], items: Callable[[], list[Any]]) -> None:
         """Give this rank a batch for each of ``positions``, which point into what ``items()`` returns."""
-        self._positions, self._items = positions, items
+        self._positions, self._items, self.drawn = positions, items, 0
 
     def assigned_batches(self) -> Iterator[Any]:
         # Listed as late as possible, since a hook at the start of the evaluation may still change the sampler.
@@ -128,6 +147,12 @@ class Source:
         if not in_samples:
             return len(self._positions)
         return sum(map(len, self.assigned_batches() if self.is_custom else self._positions))
+
+    def sets_its_own_length(self, shard: DataLoader) -> bool:
+        """Whether a subclass makes more or fewer batches of its share than it draws, as by cutting up sequences."""
+        if type(shard).__len__ is DataLoader.__len__:
+            return False
+        return length_of(shard) not in (None, self.assigned_length(in_samples=False), length_of(self.loader))
 
     def _samples(self) -> Any:
         sampler: Any = self._sampler
@@ -153,11 +178,14 @@ class Share:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "sampler" and not self._flat and self.inputgrad_source.is_repeated:
+            return self  # the loader takes its length from the batch sampler that it repeats
         return getattr(self._replaced, name)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self.inputgrad_source.assigned_batches()
-        return chain.from_iterable(batches) if self._flat else batches
+        for batch in self.inputgrad_source.assigned_batches():
+            self.inputgrad_source.drawn += 1
+            yield from batch if self._flat else [batch]
 
     def __len__(self) -> int:
         return self.inputgrad_source.assigned_length(in_samples=self._flat)

@@ -7,11 +7,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-
-import torch
 
 from lightning_inputgrad._ranks import diagnosis, ending
 from lightning_inputgrad._ranks.board import EMPTY, TICK_SECONDS, Board, StoreLost
@@ -24,6 +23,8 @@ _log = logging.getLogger("lightning_inputgrad")
 # How long a failing rank stays for the others to read its error: the store ends with rank 0.
 _LINGER_SECONDS = 3.0
 _ABANDONED_SECONDS = 4.0
+# How long hooks and `finally` blocks get on a rank whose device is stuck. Teardown will block on that device.
+_STUCK_DEVICE_SECONDS = 8.0
 
 
 class Phase(Enum):
@@ -41,6 +42,7 @@ class Watchdog:
         self.phase = Phase.RUNNING
         self._stopped_ranks = 0
         self._at_exit: Callable[[], None] | None = None
+        self._stuck_device: Future | None = None
         # Written by the store's thread only.
         self.failure: Failure | None = None
         self.has_closed_connections = False
@@ -50,17 +52,16 @@ class Watchdog:
 
     # --- On the main thread ---
 
-    def report(self, failure: Failure, at_exit: Callable[[], None]) -> None:
+    def report(self, failure: Failure, at_exit: Callable[[], None], drain: Callable[[], Future | None]) -> None:
         """Tell the other ranks that this one has stopped, and give them a moment to do the same."""
         if self.phase is not Phase.RUNNING:
             return
         with suppress(StoreLost):  # which must not hide the error itself
             self._board.ask(partial(self._publish, failure))
-        if torch.cuda.is_initialized():
-            # A rank with an unmatched NCCL call in its queue would block in teardown. Here it still counts as stuck.
-            with suppress(RuntimeError):
-                torch.cuda.synchronize()
         self.phase, self._at_exit = Phase.STOPPED, atexit.register(at_exit)
+        if (drained := drain()) and wait([drained], diagnosis.STANDSTILL_SECONDS).not_done:
+            self._stuck_device = drained  # it can join no collective, so it does not count as stopped
+            return
         with suppress(StoreLost):
             self._count_stopped(1)
             deadline = time.monotonic() + _LINGER_SECONDS
@@ -92,20 +93,30 @@ class Watchdog:
             else:
                 self._lingering = self._board.count("lingering", 1 if self.phase is Phase.STOPPED else 0)
         except StoreLost as error:
-            self._learn(Failure(str(error)))
-        if self.phase is Phase.RUNNING and self.failure is not None:
+            if not self._position.is_finishing:  # rank 0 may rightly have left by then
+                self._learn(Failure(str(error)))
+        if self.failure is None:
+            return
+        if self.phase is Phase.RUNNING:
             self._free_main_thread(self.failure)
+        is_stuck = self._stuck_device is not None and not self._stuck_device.done()
+        if self._clock.unchanged_for("device", is_stuck) > _STUCK_DEVICE_SECONDS and is_stuck:
+            ending.end_process(self._board.rank, self.failure)
 
     def _exchange_news(self) -> None:
         board, position = self._board, self._position
         self._beats += 1
-        heartbeat = send_heartbeat(board, position, self._beats)
+        heartbeat = send_heartbeat(board, position, self._beats, self._may_wait_for_peers(in_backward=False))
         stands_still = self._clock.unchanged_for("progress", heartbeat.progress) > 2 * TICK_SECONDS
         if (raw := board.read("failure", [0])[0]) != EMPTY:
             self._learn(pickle.loads(raw))
         elif stands_still and not position.in_training_batch:
             heartbeats = read_heartbeats(board, range(board.world_size))
-            if failure := diagnosis.deadlock(board.rank, position.last_call, heartbeats, self._clock):
+            if position.is_leaving:
+                failure = diagnosis.desertion(board.rank, heartbeats, self._clock)
+            else:
+                failure = diagnosis.deadlock(board.rank, position.last_call, heartbeats, self._clock)
+            if failure:
                 self._publish(failure)
 
     def _publish(self, failure: Failure) -> None:
@@ -118,9 +129,12 @@ class Watchdog:
             # Logged as well as raised: this rank may be blocked, or be killed by its launcher before it prints.
             _log.error("[rank: %d] %s", self._board.rank, failure.message)
 
-    def _free_main_thread(self, failure: Failure) -> None:
+    def _may_wait_for_peers(self, in_backward: bool) -> bool:
         frame = sys._current_frames().get(self._main_thread)  # noqa: SLF001
-        is_waiting = frame is not None and torch_private.may_wait_for_peers(frame, self._position.in_training_batch)
+        return frame is not None and torch_private.may_wait_for_peers(frame, in_backward)
+
+    def _free_main_thread(self, failure: Failure) -> None:
+        is_waiting = self._may_wait_for_peers(in_backward=self._position.in_training_batch)
         is_stuck = self._clock.unchanged_for("waiting", is_waiting) > diagnosis.STANDSTILL_SECONDS and is_waiting
         if is_stuck and not self.has_closed_connections and ending.has_gloo():
             self.has_closed_connections = True

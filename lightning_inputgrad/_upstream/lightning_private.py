@@ -50,7 +50,13 @@ def seams(trainer: Any, stage: str) -> Seams:
             "setup_training_data": (trainer.fit_loop, "setup_data"),
             "training_limits": (trainer.fit_loop, "_load_combined_loader_states"),
             "training_batch": (trainer.fit_loop.epoch_loop, "advance"),
+            "validation_due": (trainer.fit_loop.epoch_loop, "_should_check_val_fx"),
+            "training_end": (trainer.fit_loop, "on_run_end"),
+            "load_checkpoint": (trainer._checkpoint_connector, "_restore_modules_and_callbacks"),
         }
+        for callback in trainer.callbacks:
+            if isinstance(callback, _module(loop, "callbacks").ModelSummary):
+                found["model_summary"] = (callback, "_summary")
     return found
 
 
@@ -59,9 +65,38 @@ def is_tuner_exit(error: BaseException) -> bool:
     return type(error).__name__ == "_TunerExitException"
 
 
+def validates_by_the_clock(trainer: Any) -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None  # from Lightning 2.6 on
+
+
 def _module(beside: Any, name: str) -> Any:
-    package = next(kind.__module__ for kind in type(beside).__mro__ if ".loops." in kind.__module__)
-    return importlib.import_module(f"{package.partition('.loops.')[0]}.{name}")
+    """A module of the Lightning package that the loop or strategy ``beside`` comes from."""
+    is_unified = any(kind.__module__.startswith("lightning.pytorch.") for kind in type(beside).__mro__)
+    return importlib.import_module(f"{'lightning.pytorch' if is_unified else 'pytorch_lightning'}.{name}")
+
+
+# --- Launchers ---
+
+# The method of the Trainer that a launcher is given for `predict`.
+PREDICT_IN_WORKER = "_predict_impl"
+
+
+def starts_fresh_workers(strategy: Any) -> bool:
+    """Whether each Trainer call forks or spawns its ranks, and the calling process is none of them."""
+    return isinstance(strategy.launcher, _module(strategy, "strategies.launchers")._MultiProcessingLauncher)
+
+
+def is_interactive(strategy: Any) -> bool:
+    return _module(strategy, "trainer.connectors.accelerator_connector")._IS_INTERACTIVE
+
+
+def misconfiguration(strategy: Any, message: str) -> Exception:
+    return _module(strategy, "utilities.exceptions").MisconfigurationException(message)
+
+
+def drop_launcher(strategy: Any) -> None:
+    """``predict`` returns nothing as long as it sees a launcher that ``starts_fresh_workers``."""
+    strategy._launcher = None
 
 
 # --- Loaders ---
@@ -82,6 +117,11 @@ class Combined(NamedTuple):
 def combined(loop: Any) -> Combined:
     loader = loop._combined_loader
     return Combined([], "sequential") if loader is None else Combined(loader.flattened, loader._mode)
+
+
+def set_loaders(loop: Any, loaders: list[Any]) -> None:
+    """An iterator that has started keeps the list that it found."""
+    loop._combined_loader.flattened = loaders
 
 
 def batch_counts(loop: Any) -> list[float]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
+from torch.utils.data import DataLoader
 from typing_extensions import Self
 
 # --- Modules ---
@@ -40,6 +41,13 @@ def running_statistics(module: nn.Module) -> dict[str, Tensor]:
 def replace_samplers(loader: Any, **samplers: object) -> None:
     """Change the samplers of a copied ``DataLoader``, which forbids assignment and may share its workers."""
     vars(loader).update(samplers, _iterator=None)
+
+
+def restart_held_iterators(loader: DataLoader) -> None:
+    """A subclass may start an iterator in its constructor, which reads from the samplers of that time."""
+    for name, value in list(vars(loader).items()):
+        if name != "_iterator" and isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter):
+            vars(loader)[name] = DataLoader.__iter__(loader)
 
 
 # --- Process groups ---

@@ -1,4 +1,4 @@
-"""Temporary changes to single objects, where upstream offers no hook. Classes are never changed."""
+"""Temporary changes to single objects, where upstream offers no hook."""
 
 import threading
 from collections.abc import Callable, Iterator

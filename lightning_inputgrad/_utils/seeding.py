@@ -1,23 +1,42 @@
-"""Streams of random numbers that leave the global generators as they were."""
+"""The global random generators of torch, NumPy and Python, behind one interface."""
 
-import hashlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 
-class _Generator(NamedTuple):
+class Generator(NamedTuple):
+    """Its states are plain values, which compare with ``==`` and pickle."""
+
+    name: str
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     seed: Callable[[int], object]
+    # Only torch remembers its seeds.
+    initial_seed: Callable[[], int] | None = None
 
 
-def _set_torch_state(state: bytes) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+def _as_bytes(state: Tensor) -> bytes:
+    return bytes(state.tolist())
+
+
+def _as_tensor(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def of_torch(name: str, generator: torch.Generator) -> Generator:
+    return Generator(
+        name,
+        lambda: _as_bytes(generator.get_state()),
+        lambda state: generator.set_state(_as_tensor(state)),
+        generator.manual_seed,
+        generator.initial_seed,
+    )
 
 
 def _numpy_state() -> tuple:
@@ -25,53 +44,45 @@ def _numpy_state() -> tuple:
     return kind, tuple(keys.tolist()), *rest  # type: ignore[attr-defined]
 
 
-# Their states are plain values, which compare with `==` and pickle.
 _ON_CPU = (
-    _Generator(lambda: bytes(torch.get_rng_state().tolist()), _set_torch_state, torch.default_generator.manual_seed),
-    _Generator(_numpy_state, np.random.set_state, lambda seed: np.random.seed(seed % 2**32)),
-    _Generator(random.getstate, random.setstate, random.seed),
+    of_torch("cpu", torch.default_generator),
+    Generator("numpy", _numpy_state, np.random.set_state, lambda seed: np.random.seed(seed % 2**32)),
+    Generator("python", random.getstate, random.setstate, random.seed),
 )
 
 
-def _on_accelerators(device: torch.device) -> Iterator[_Generator]:
-    for kind in {device.type, "cuda" if torch.cuda.is_initialized() else "cpu"}:
-        module = getattr(torch, kind, None)
-        if hasattr(module, "get_rng_state"):
-            names = "get_rng_state", "set_rng_state", "manual_seed"
-            yield _Generator(*(getattr(module, f"{name}_all", getattr(module, name)) for name in names))
+def global_generators(device: torch.device) -> list[Generator]:
+    """Those of the host, of each GPU if CUDA is in use, and of ``device``."""
+    generators = list(_ON_CPU)
+    if torch.cuda.is_initialized():
+        generators += [of_torch(f"cuda:{index}", gpu) for index, gpu in enumerate(torch.cuda.default_generators)]
+    module: Any = getattr(torch, device.type, None)
+    if device.type != "cuda" and hasattr(module, "get_rng_state"):
+        generators.append(
+            Generator(
+                device.type,
+                lambda: _as_bytes(module.get_rng_state()),
+                lambda state: module.set_rng_state(_as_tensor(state)),
+                module.manual_seed,
+            )
+        )
+    return generators
 
 
 @contextmanager
-def _reseeded(generators: tuple[_Generator, ...], seed_for: Callable[[_Generator], int]) -> Iterator[None]:
+def restoring(generators: Iterable[Generator]) -> Iterator[None]:
     with ExitStack() as stack:
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
-            generator.seed(seed_for(generator))
         yield
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global CPU generators of torch, NumPy and Python inside the block only."""
-    with _reseeded(_ON_CPU, lambda _: seed):
-        yield
-
-
-@contextmanager
-def side_stream(position: tuple, device: torch.device) -> Iterator[None]:
-    """Draw numbers that depend only on the user's seed and on ``position``, on every device."""
-    # Unlike the state, the seed is the same after resuming.
-    seed, generators = torch.initial_seed(), (*_ON_CPU, *_on_accelerators(device))
-    # Only torch remembers its seed. One this large is torch's own pick, and the user may have seeded the others.
-    is_chosen = seed < 2**32
-
-    def seed_for(generator: _Generator) -> int:
-        origin = seed if is_chosen or generator not in _ON_CPU[1:] else generator.get_state()
-        # Equal seeds would give torch and NumPy the same bits.
-        digest = hashlib.sha256(repr((origin, position, generator is _ON_CPU[1])).encode()).digest()
-        return int.from_bytes(digest[:7], "little")
-
-    with _reseeded(generators, seed_for):
+    """Seed the global CPU generators inside the block only."""
+    with restoring(_ON_CPU):
+        for generator in _ON_CPU:
+            generator.seed(seed)
         yield
 
 

@@ -22,6 +22,7 @@ _ONLY_ONCE = (
 )
 # How long a token may hold up a gradient that its own reply may depend on.
 _OUT_OF_TURN_SECONDS = 5.0
+_POLL_SECONDS = 0.02
 
 _turns = itertools.count()
 # The nodes of received tensors whose gradient has not gone home yet, by their turn.
@@ -76,8 +77,7 @@ class _Send(torch.autograd.Function):
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, None, None]:
         if not ctx.pending:
             raise RuntimeError(_ONLY_ONCE)
-        if weight.device.type == "cpu":
-            _refuse_deadlock(ctx.turn, ctx.pending[0][1])
+        _refuse_deadlock(ctx.turn, ctx.pending[0][1])
         tensor, mailbox, peer = ctx.pending.pop()
         reply, gradient = mailbox.collect()
         if reply is Reply.GRAD_MODE_OFF:
@@ -113,21 +113,25 @@ class _Recv(torch.autograd.Function):
 def _refuse_deadlock(turn: int, mailbox: Mailbox) -> None:
     """Later tensors answer first only within one of autograd's queues, and each device has its own.
 
-    Out of turn, a token would block the CPU's queue, and with it the gradient that the other rank may be waiting for.
+    Out of turn, a token would block its queue, and with it the gradient that the other rank may be waiting for.
     """
-    if mailbox.has_reply or not any(
-        later > turn and torch_private.is_still_to_run(node) for later, node in list(_unanswered.items())
-    ):
-        return
-    deadline = time.monotonic() + _OUT_OF_TURN_SECONDS
-    while not mailbox.has_reply:
-        if time.monotonic() > deadline:
+
+    def holds_up_a_gradient() -> bool:
+        return any(later > turn and torch_private.is_still_to_run(node) for later, node in list(_unanswered.items()))
+
+    idle_seconds = 0.0
+    while not mailbox.has_reply and holds_up_a_gradient():
+        start, used = time.monotonic(), time.process_time()
+        time.sleep(_POLL_SECONDS)
+        # Another queue that is still at work may yet send that gradient.
+        if time.process_time() - used < (time.monotonic() - start) / 2:
+            idle_seconds += _POLL_SECONDS
+        if idle_seconds > _OUT_OF_TURN_SECONDS:
             raise RuntimeError(
                 "A token waits for its gradient, and holds up the gradient of a tensor that was received after it. "
-                "That happens when the sent tensor and the loss are on different devices. Pass the tensor to `send` "
-                "without `.cpu()`, or call `backward()` under `torch.autograd.set_multithreading_enabled(False)`."
+                "That happens when the sent tensor and the loss are on different devices. Keep both on one device, or "
+                "call `backward()` under `torch.autograd.set_multithreading_enabled(False)`."
             )
-        time.sleep(0.001)
 
 
 def _answer_unused(peer: Peer, header: Header) -> None:

@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 
-from lightning_inputgrad._ranks import diagnosis, rendezvous
+from lightning_inputgrad._ranks import rendezvous
 from lightning_inputgrad._upstream import torch_private
 from tests.support.models import callback, loader, module, points, true_score
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
@@ -54,17 +54,23 @@ def test_slurm_requeues_while_the_ranks_are_in_different_batches(batches):
     assert len(list(Path().glob("hpc_ckpt*"))) == 1
 
 
-def _frozen(rank, culprit):
-    diagnosis.PRESUMED_DEAD_SECONDS = 2
-    model = module(pl, step=lambda self, x: rank == culprit and os.kill(os.getpid(), signal.SIGSTOP))
-    ddp_trainer().test(model, loader(4))
+def _frozen(rank, culprit, number, strategy):
+    model = module(pl, step=lambda self, x: rank == culprit and os.kill(os.getpid(), number))
+    ddp_trainer(strategy=strategy).test(model, loader(4))
 
 
 @pytest.mark.parametrize(
-    ("culprit", "message"), [(0, "Rank 0, which hosts the store"), (1, "No sign of life from rank 1")]
+    ("culprit", "number", "strategy", "message"),
+    [
+        (0, signal.SIGSTOP, IMPATIENT, "Rank 0, which hosts the store"),
+        (1, signal.SIGSTOP, IMPATIENT, "No progress on rank 1 for 2 s"),
+        (1, signal.SIGSTOP, {"timeout": timedelta(seconds=5)}, "No progress on rank 1 for 4.5 s"),
+        (0, signal.SIGKILL, {}, "Lost contact with the store"),
+        (1, signal.SIGKILL, {}, "rank 1, and its connections are closed"),
+    ],
 )
-def test_frozen_rank_is_named(culprit, message):
-    (error,) = attempt(_frozen, 2, culprit, wait_for=[1 - culprit], deadline=40)
+def test_frozen_or_killed_rank_is_named(culprit, number, strategy, message):
+    (error,) = attempt(_frozen, 2, culprit, number, strategy, wait_for=[1 - culprit], deadline=40)
     assert error.kind == "RankSyncError"
     assert message in error.message
 

@@ -55,7 +55,7 @@ def test_rule(name):
     assert_close(on("cuda", rows().cuda().requires_grad_()), on("cpu", rows().requires_grad_()))
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.gpu(only="real"))])
 def test_training_step_never_waits_for_the_device(fused):
     model, x = mlp(nn.LayerNorm(7)).double(), rows(1001).cuda()
     expected = stock_laplacian(model, x).detach()
@@ -67,6 +67,7 @@ def test_training_step_never_waits_for_the_device(fused):
     assert_close(got, expected)
 
 
+@pytest.mark.gpu(only="real")
 @pytest.mark.parametrize("fused", [False, True])
 def test_training_step_in_a_cuda_graph(fused):
     model, x, graph = mlp(), rows(1000).float().cuda(), torch.cuda.CUDAGraph()

@@ -128,6 +128,8 @@ def test_signatures_only_gain_optional_parameters(release):
             continue
         value = attrgetter(name)(importlib.import_module(module_name))
         today = parameters(value.__init__ if isinstance(value, type) else value)
+        # The fixed default of `sync_timeout` ended healthy jobs. It still takes what it took.
+        released = [[*parameter[:2], "None"] if parameter[0] == "sync_timeout" else parameter for parameter in released]
         assert [parameter for parameter in today if parameter in released] == released, path
         positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
         assert today[: len(positional)] == positional, path

@@ -201,7 +201,7 @@ def _out_of_turn(rank):
 
 def test_token_that_runs_out_of_turn_raises():
     (error,) = attempt(_joined, 2, _out_of_turn, wait_for=[0])
-    assert "without `.cpu()`" in error.message
+    assert "Keep both on one device" in error.message
 
 
 def _many_in_flight(rank, count):

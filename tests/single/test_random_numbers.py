@@ -49,3 +49,77 @@ def test_the_same_after_resuming():
 def test_numpy_and_python_follow_their_own_seeds_if_torch_has_none():
     first, second = (draws(seeds_torch=False)[1] for _ in range(2))
     assert (first[1::3], first[2::3]) == (second[1::3], second[2::3])
+
+
+def states():
+    return (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        random.getstate(),
+    )
+
+
+def test_fits_in_a_row_validate_with_new_numbers():
+    drawn = []
+    model = module(pl, step=lambda self, x: drawn.extend([torch.rand(()).item(), np.random.rand(), random.random()]))
+    for _ in range(3):
+        trainer(pl, InputGradCallback(), num_sanity_val_steps=0).fit(model, loader(2), loader(1))
+    assert len(set(drawn)) == 9
+
+
+def test_checkpoints_and_end_hooks_see_the_generators_of_training():
+    seen = []
+    notes = dict.fromkeys(
+        ["on_train_batch_end", "on_save_checkpoint", "on_validation_end"], lambda *_: seen.append(states())
+    )
+    model = module(
+        pl,
+        step=lambda self, x: (np.random.rand(), random.random()),
+        on_validation_epoch_end=lambda self: self.trainer.save_checkpoint("inside.ckpt"),
+        **notes,
+    )
+    trainer(pl, InputGradCallback(), num_sanity_val_steps=0).fit(model, loader(2), loader(1))
+    assert seen == [seen[0]] * 3
+
+
+def trained_numbers(validations, **hooks):
+    torch.manual_seed(0)
+    drawn = []
+    model = module(pl, on_train_batch_start=lambda *_: drawn.append(torch.rand(()).item()), **hooks)
+    options = {"val_check_interval": 1, "limit_val_batches": validations, "num_sanity_val_steps": 0}
+    trainer(pl, InputGradCallback(), **options).fit(model, loader(4), loader(1))
+    return drawn
+
+
+def test_a_seed_from_an_end_hook_lasts():
+    expected = torch.rand((), generator=torch.Generator().manual_seed(7)).item()
+    assert trained_numbers(1, on_validation_end=lambda self: torch.manual_seed(7))[1] == expected
+
+
+def test_hooks_that_save_and_restore_the_state_leave_training_alone():
+    saved = []
+    hooks = {
+        "on_validation_start": lambda self: saved.append(torch.get_rng_state()) or torch.manual_seed(1),
+        "on_validation_end": lambda self: torch.set_rng_state(saved.pop()),
+    }
+    assert trained_numbers(1, **hooks) == trained_numbers(0)
+
+
+def test_the_same_after_resuming_with_the_generator_from_the_checkpoint():
+    def fit(epochs, ckpt_path=None):
+        torch.manual_seed(0)
+        drawn = []
+        model = module(
+            pl,
+            step=lambda self, x: drawn.append(torch.rand(()).item()),
+            on_save_checkpoint=lambda self, checkpoint: checkpoint.update(rng=torch.get_rng_state()),
+            on_load_checkpoint=lambda self, checkpoint: torch.set_rng_state(checkpoint["rng"]),
+        )
+        lightning = trainer(pl, InputGradCallback(), max_epochs=epochs)
+        lightning.fit(model, loader(4), loader(1), ckpt_path=ckpt_path)
+        lightning.save_checkpoint(f"{epochs}.ckpt")
+        return drawn[-1]
+
+    fit(1)
+    assert fit(3, "1.ckpt") == fit(3)

@@ -13,7 +13,7 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
-from tests.support.models import Wave, loader, score, trainer
+from tests.support.models import Wave, loader, points, score, trainer, true_score
 
 
 class Model(pl.LightningModule):
@@ -40,6 +40,9 @@ class Model(pl.LightningModule):
             os.kill(os.getpid(), signal.SIGKILL)
         self.log("score", score(self.net, x).mean())
 
+    def predict_step(self, x):
+        return score(self.net, x)
+
     def on_validation_end(self):
         result = {"score": self.trainer.callback_metrics["score"].item(), "step": self.global_step}
         Path(f"rank{self.global_rank}.json").write_text(json.dumps(result))
@@ -58,5 +61,11 @@ if __name__ == "__main__":
     launcher, scenario = sys.argv[1:]
     nodes = 2 if launcher == "torchrun" else 1
     start_method = launcher if launcher in ("spawn", "fork") else "popen"
+    if scenario == "predict":
+        lightning = trainer(pl, strategy=InputGradDDPStrategy(start_method=start_method, ordered=True), devices=2)
+        # More than a pipe holds.
+        predictions = lightning.predict(Model(), loader(50_001, 10_000))
+        torch.testing.assert_close(torch.cat(predictions), true_score(points(50_001)))
+        sys.exit()
     strategy = InputGradDDPStrategy(start_method=start_method, sync_timeout=timedelta(seconds=8))
     fit(trainer(pl, strategy=strategy, devices=2 // nodes, num_nodes=nodes, max_epochs=3), scenario)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._utils.containers import tensors_in
 from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, nodes_behind
-from lightning_inputgrad._utils.patching import SharedSetting, replaced
+from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
 
 
@@ -28,8 +27,8 @@ class SafeKernels(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _WATCHED:
             return func(*args, **kwargs)
-        if func in _RNNS:
-            with _WITHOUT_CUDNN:
+        if func in RNN_KERNELS:
+            with WITHOUT_CUDNN:
                 return func(*args, **kwargs)
         if func is F.layer_norm or func is torch.layer_norm:
             return _in_place_of(func, _written_out.layer_norm, args, kwargs)
@@ -54,9 +53,7 @@ class SafeKernels(TorchFunctionMode):
 
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _NORMS = (F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats)
-_RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-_WATCHED = {*_BACKWARD_PASSES, *_NORMS, *_RNNS}
-_WITHOUT_CUDNN = SharedSetting(partial(replaced, torch.backends.cudnn, "enabled", False))
+_WATCHED = {*_BACKWARD_PASSES, *_NORMS, *RNN_KERNELS}
 
 
 def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
