@@ -15,7 +15,7 @@ from lightning_inputgrad._ranks.gathering import ordered_batches
 from lightning_inputgrad._ranks.plan import Plan, Rules
 from lightning_inputgrad._ranks.rendezvous import RankSyncError, Rendezvous
 from lightning_inputgrad._ranks.samplers import Source, copy_with, distributed_sampler_of, source_of, with_samplers
-from lightning_inputgrad._ranks.shown_loaders import ShownLoader, unpadded
+from lightning_inputgrad._ranks.shown_loaders import ShownLoader, whole_loader
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.notes import add_note
 from lightning_inputgrad._utils.patching import replaced
@@ -102,9 +102,10 @@ class Loaders(Participant):
     @override
     def around_prepare_loader(self, proceed: Proceed, loader: Any, *args: Any, **kwargs: Any) -> Any:
         is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        if is_indexed:
+            loader = whole_loader(loader)
         if not (self._is_setting_up and self._options.exact_sharding and is_indexed):
             return proceed(loader, *args, **kwargs)
-        loader = unpadded(loader)
         is_predicting, rendezvous = self.stage == "predict", self._rendezvous
         has_own_sampler = distributed_sampler_of(loader) is not None
         if self._splits and not has_own_sampler:

@@ -30,7 +30,8 @@ def exporting_thawed(freeze: Freeze) -> Iterator[None]:
 @contextmanager
 def _thawing_saves() -> Iterator[None]:
     with ExitStack() as stack:
-        if kind := getattr(torch.jit, "RecursiveScriptModule", None):  # torch 2.16 has no TorchScript
+        has_torchscript = hasattr(torch.jit, "script")  # torch 2.16 has none
+        for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule) if has_torchscript else ():
             for name in ("save", "save_to_buffer"):
                 stack.enter_context(replaced(kind, name, _thawing(getattr(kind, name))))
         yield

@@ -1,6 +1,6 @@
 """The loaders that ``trainer.val_dataloaders`` and its kin show, in place of the planned shards.
 
-A shard is cut to the limit of one run, and Lightning could not rebuild it. So users see what stock Lightning shows.
+A shard is cut to the limit of one run, and Lightning could not rebuild it. So users see this rank's whole share.
 """
 
 import os
@@ -14,14 +14,15 @@ from lightning_inputgrad._ranks.samplers import Source, copy_with, length_of, sa
 from lightning_inputgrad._upstream import torch_private
 
 
-class PaddedShard(DistributedSampler):
-    """One rank's samples, padded as Lightning pads them. Other attributes come from the ``whole`` sampler."""
+class PlainShard(DistributedSampler):
+    """One rank's samples, without padding. Other attributes come from the ``whole`` sampler."""
 
     def __init__(self, whole: Any, rank: int, world_size: int) -> None:
         shuffle = type(whole) is RandomSampler and not whole.replacement and len(whole) == len(whole.data_source)
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         super().__init__(range(len(whole)), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
         self.whole = whole
+        self.total_size, self.num_samples = len(whole), len(range(rank, len(whole), world_size))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "whole":
@@ -45,7 +46,7 @@ class ShownLoader:
         self.shard = shard
         sampler = sampler_of(source.loader)
         if not (isinstance(sampler, DistributedSampler) or source.is_repeated or length_of(sampler) is None):
-            self.loader = _with_sampler(source.loader, PaddedShard(sampler, rank, world_size))
+            self.loader = _with_sampler(source.loader, PlainShard(sampler, rank, world_size))
         else:
             self.loader = with_samplers(source.loader)
         self._attributes = dict(vars(self.loader))
@@ -61,10 +62,10 @@ class ShownLoader:
         torch_private.replace_samplers(self.shard)
 
 
-def unpadded(loader: DataLoader) -> DataLoader:
-    """The user's loader behind one that was shown, and has come back: a ``CombinedLoader`` keeps them."""
+def whole_loader(loader: DataLoader) -> DataLoader:
+    """The user's loader behind one that was shown, and has come back for training or another evaluation."""
     sampler = sampler_of(loader)
-    return _with_sampler(loader, sampler.whole) if isinstance(sampler, PaddedShard) else loader
+    return _with_sampler(loader, sampler.whole) if isinstance(sampler, PlainShard) else loader
 
 
 def _with_sampler(loader: DataLoader, sampler: Any) -> DataLoader:

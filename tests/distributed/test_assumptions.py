@@ -102,7 +102,7 @@ LOADERS = {
     "cached": (lambda: Cached(NUMBERS, 4), "was not split"),
     "hidden padding": (lambda: Hiding(NUMBERS[:7]), "holds a `DistributedSampler`"),
     "whole stream": (lambda: DataLoader(Stream(NUMBERS), 4), "ordered=True"),
-    "whole list": (lambda: list(NUMBERS.split(4)), "ordered=True"),
+    "whole list": (lambda: Stream(NUMBERS.split(4)), "ordered=True"),
 }
 
 
@@ -150,11 +150,11 @@ def test_what_is_logged_decides_the_warning():
 
 def _shown(rank, strategy):
     def on_validation_end(self):
-        shown.append([batch.tolist() for batch in self.trainer.val_dataloaders])
+        shown.append(torch.cat(list(self.trainer.val_dataloaders)).tolist())
 
     shown, model = [], module(pl, step=lambda *_: None, on_validation_end=on_validation_end)
     first = ddp_trainer(strategy=strategy, limit_val_batches=1)
-    first.fit(model, loader(4), loader(11))
+    first.fit(model, loader(4), loader(9))
     second = ddp_trainer(strategy=strategy, limit_val_batches=0)
     second.fit(model, first.val_dataloaders)
     third = ddp_trainer(strategy=strategy, overfit_batches=2, max_epochs=2, reload_dataloaders_every_n_epochs=1)
@@ -162,8 +162,9 @@ def _shown(rank, strategy):
     return shown, second.global_step, third.global_step
 
 
-def test_the_trainer_shows_the_loaders_that_stock_lightning_shows():
-    assert on_ranks(_shown, 2, {}) == on_ranks(_shown, 2, "ddp")
+def test_the_trainer_shows_a_whole_share_that_lightning_can_rebuild():
+    for rank, (ours, stock) in enumerate(zip(on_ranks(_shown, 2, {}), on_ranks(_shown, 2, "ddp"), strict=True)):
+        assert ours == ([points(9)[rank::2].tolist()] * 2, *stock[1:])
 
 
 def _reused(rank):

@@ -140,7 +140,7 @@ def test_replay_never_reads_a_number_back():
     assert model[0].weight.grad.shape == (8, 3)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(only="real"))])
 def test_fused_compiles_once_and_is_as_exact_as_float32(device, monkeypatch):
     monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**17)
     fusing.kernel.cache_clear()
