@@ -27,6 +27,8 @@ NAMES = """
     torch.autograd.forward_ad._current_level  torch._guards.tracing  torch._inductor
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
     torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled
+    tensor._backward_hooks  torch.autograd.Variable._execution_engine
+    cdist._saved_x1  cdist._saved_x2  cdist._saved_p  pdist._saved_self  pdist._saved_p
     operation._schema  operation._overloadname
     module._modules  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2
@@ -66,7 +68,7 @@ SEAMS = {
     "writer_indices": "batch_idx dataloader_idx",
 }
 # Used only where it exists.
-OPTIONAL = {"_register_backward_hook", "_val_check_time_interval"}
+OPTIONAL = {"_register_backward_hook", "_val_check_time_interval", "_in_fabric_backward"}
 OURS = {"_results", "_loop", "_at"}
 
 
@@ -101,6 +103,8 @@ def owners(pl):
         layer_norm=F.layer_norm(x, [2]).grad_fn,
         batch_norm=F.batch_norm(x, None, None, training=True).grad_fn,
         attention=F.scaled_dot_product_attention(x, x, x).grad_fn,
+        cdist=torch.cdist(x[0, 0], x[0, 0]).grad_fn,
+        pdist=F.pdist(x[0, 0]).grad_fn,
         trainer=lightning,
         overrides=importlib.import_module(f"{pl.__name__}.overrides.distributed"),
         exceptions=importlib.import_module(f"{pl.__name__}.utilities.exceptions"),

@@ -3,6 +3,7 @@
 Each is here because a right result needs it and torch has no public form of it. None is here for speed.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +24,27 @@ from typing_extensions import Self
 COMPILED_CHILD = "_orig_mod"
 FABRIC_CHILD = "_forward_module"
 FABRIC_BACKWARD_GUARD = "_register_backward_hook"  # from Lightning 2.3 on
+
+
+_FABRIC_WRAPPERS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+
+
+def is_fabrics_guard(hook: Any) -> bool:
+    """Fabric puts this hook on a module's outputs. It changes no gradient, and refuses all but ``fabric.backward``."""
+    return getattr(getattr(hook, "func", None), "__module__", None) in _FABRIC_WRAPPERS
+
+
+@contextmanager
+def past_fabrics_guard() -> Iterator[None]:
+    modules: list[Any] = [sys.modules.get(name) for name in _FABRIC_WRAPPERS]
+    guarding = [module for module in modules if not getattr(module, "_in_fabric_backward", True)]
+    for module in guarding:
+        module._in_fabric_backward = True
+    try:
+        yield
+    finally:
+        for module in guarding:
+            module._in_fabric_backward = False
 
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
@@ -73,6 +95,7 @@ BATCH_NORM_NODES = {
 }
 LAYER_NORM_NODE = "NativeLayerNormBackward0"
 CPU_ATTENTION_NODE = "ScaledDotProductFlashAttentionForCpuBackward0"
+CDIST_NODE, PDIST_NODE = "CdistBackward0", "PdistBackward0"
 COMPILED_NODE = "CompiledFunctionBackward"
 
 
@@ -117,6 +140,15 @@ def is_in_backward() -> bool:
 def is_still_to_run(node: Any) -> bool:
     """Whether the backward pass that is running now includes ``node``."""
     return torch._C._will_engine_execute_node(node)
+
+
+def hooks_of(leaf: Tensor) -> dict[int, Any]:
+    """The tensor's own, mutable table of what ``register_hook`` was given."""
+    return leaf._backward_hooks or {}
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -211,7 +243,11 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transformed() -> bool:
     """Whether ``torch.func``, forward-mode autograd or a tracer is at work."""
     is_dual = torch.autograd.forward_ad._current_level >= 0
-    return is_dual or torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+    return is_dual or is_in_torch_func() or torch._C._get_tracing_state() is not None

@@ -1,11 +1,14 @@
 """Reading and extending autograd graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+
+from lightning_inputgrad._upstream import torch_private
 
 
 def is_recording() -> bool:
@@ -29,7 +32,11 @@ def has_saved_tensor_hooks() -> bool:
 
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
     """Each node that a backward pass from ``tensors`` could reach."""
-    seen = {None, *(tensor.grad_fn for tensor in tensors)}
+    return _nodes_from(tensor.grad_fn for tensor in tensors)
+
+
+def _nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
+    seen = {None, *roots}
     found: list[Any] = [node for node in seen if node is not None]
     for node in found:  # grows as we go
         yield node
@@ -45,6 +52,31 @@ def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:
     yield from (node.variable for node in nodes_behind(*tensors) if hasattr(node, "variable"))
 
 
+def spare_hooks_behind(node: Any) -> None:
+    """Keep ``None`` from the hooks of the leaves behind ``node``, for the backward pass that is running now.
+
+    Our nodes visit parameters that get no gradient, for DDP's sake. Without us their hooks would not run at all.
+    """
+    for behind in _nodes_from([node]):
+        hooks = torch_private.hooks_of(behind.variable) if hasattr(behind, "variable") else {}
+        for key, hook in list(hooks.items()):
+            if not isinstance(hook, _SkippingNone):
+                hooks[key] = _SkippingNone(hook)
+                torch_private.after_backward(partial(_restore_hook, hooks, key, hook))
+
+
+class _SkippingNone(NamedTuple):
+    hook: Callable[[Tensor], Any]
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        return None if gradient is None else self.hook(gradient)
+
+
+def _restore_hook(hooks: dict, key: int, hook: Callable) -> None:
+    if key in hooks:  # it may have removed itself
+        hooks[key] = hook
+
+
 class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
@@ -53,6 +85,7 @@ class _Tie(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        spare_hooks_behind(ctx)
         return None, None, *gradients
 
 

@@ -1,5 +1,6 @@
 """The global random generators of torch, NumPy and Python, behind one interface."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,16 +40,19 @@ def of_torch(name: str, generator: torch.Generator) -> Generator:
     )
 
 
-def _numpy_state() -> tuple:
-    kind, keys, *rest = np.random.get_state()
-    return kind, tuple(keys.tolist()), *rest  # type: ignore[attr-defined]
+def _numpy_state() -> bytes:
+    return pickle.dumps(np.random.get_state(legacy=False))
 
 
-_ON_CPU = (
-    of_torch("cpu", torch.default_generator),
-    Generator("numpy", _numpy_state, np.random.set_state, lambda seed: np.random.seed(seed % 2**32)),
+def _set_numpy_state(state: bytes) -> None:
+    np.random.set_state(pickle.loads(state))
+
+
+OUTSIDE_TORCH = (
+    Generator("numpy", _numpy_state, _set_numpy_state, lambda seed: np.random.seed(seed % 2**32)),
     Generator("python", random.getstate, random.setstate, random.seed),
 )
+_ON_CPU = (of_torch("cpu", torch.default_generator), *OUTSIDE_TORCH)
 
 
 def global_generators(device: torch.device) -> list[Generator]:

@@ -27,29 +27,21 @@ def check_floating(name: str, value: object, may_be_complex: bool = False) -> No
         )
 
 
-def check_rows(x: Tensor) -> None:
-    check_floating("x", x)
-    if x.ndim != 2 or not x.shape[1]:
-        raise ValueError(
-            f"Expected `x` of shape (N, D), but got {tuple(x.shape)}. Use `x.reshape(len(x), -1)`, or `ops.grad`, "
-            "which takes any shape."
+def check_function(fn: object) -> None:
+    if isinstance(fn, Tensor):
+        raise TypeError(
+            "Expected `fn` to be a function or a module, but got a tensor. Pass the function itself, or use "
+            "`ops.grad(y, x)` for a result that is computed already."
         )
+    if not callable(fn):
+        raise TypeError(f"Expected `fn` to be a function or a module, but got {type(fn).__name__}.")
 
 
-def check_output(value: Tensor, x: Tensor) -> None:
-    check_floating("fn(x)", value, may_be_complex=True)
-    if value.ndim != 2 or value.shape[0] != x.shape[0] or not value.shape[1]:
+def check_square(outputs: int, dims: Sequence[int]) -> None:
+    if outputs != len(dims):
         raise ValueError(
-            f"Expected `fn(x)` of shape (N, C) with N = {len(x)}, but got {tuple(value.shape)}. Return one row for "
-            "each row of `x`; a single column needs `.unsqueeze(1)`."
-        )
-
-
-def check_square(columns: int, x: Tensor) -> None:
-    if columns != x.shape[1]:
-        raise ValueError(
-            f"Expected `fn(x)` in the shape of `x`, with {x.shape[1]} columns, but got {columns}. For a divergence "
-            "over some of the columns, sum those entries of `ops.jacobian`."
+            f"Expected `fn(x)` with {len(dims)} columns, one for each of `x`, but got {outputs}. For a divergence over "
+            "some columns of `x`, name them in `dims`."
         )
 
 
@@ -62,16 +54,16 @@ def check_flags(create_graph: object, fused: object = False) -> None:
 
 def check_probes(probes: object) -> None:
     if isinstance(probes, bool) or not isinstance(probes, Integral) or int(probes) < 1:
-        raise ValueError(f"Expected `probes` to be a positive number of vectors, or None, but got {probes!r}.")
+        raise ValueError(
+            f"Expected `probes` to be a positive number, a tensor of vectors, or None, but got {probes!r}."
+        )
 
 
-def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, x: Tensor) -> Indices:
+def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, width: int) -> Indices:
     """Each entry as sorted columns."""
-    check_rows(x)
     entries = tuple(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else ()
     if not entries:
         raise ValueError(f"Expected `wanted` to be a list such as [(), (0, 0)] or ['', 'xx'], but got {wanted!r}.")
-    width = x.shape[1]
     if names is not None and (len(set(names)) != len(names) or list(map(len, names)) != [1] * width):
         raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
     return tuple([tuple(sorted(_parse_entry(entry, names, width))) for entry in entries])
@@ -100,9 +92,7 @@ def _parse_entry(entry: Any, names: str | Sequence[str] | None, width: int) -> l
     return [column % width for column in columns]
 
 
-def parse_dims(dims: Dims, x: Tensor) -> list[int]:
-    check_rows(x)
-    width = x.shape[1]
+def parse_dims(dims: Dims, width: int) -> list[int]:
     if dims is None:
         return list(range(width))
     message = f"Expected `dims` to be distinct columns of `x`, from 0 to {width - 1}, but got {dims!r}."

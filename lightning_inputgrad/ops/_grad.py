@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import is_recording, nodes_behind, tied, without_autocast
 from lightning_inputgrad.ops._checks import check_flags, check_floating
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
@@ -27,6 +28,9 @@ def grad(y: Tensor, x: Tensor | Sequence[Tensor], *, create_graph: bool | None =
             the result is a tuple with the gradient of each, from one backward pass.
         create_graph: ``False`` returns gradients without a graph.
 
+    Returns:
+        A tensor in the shape of ``x``, or a tuple of them.
+
     Example:
         >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
         >>> grad(grad(x**3, x), x).tolist()
@@ -34,7 +38,12 @@ def grad(y: Tensor, x: Tensor | Sequence[Tensor], *, create_graph: bool | None =
     """
     inputs = list(x) if isinstance(x, (list, tuple)) else [x]
     _check(y, inputs, create_graph)
-    with torch.inference_mode(False), torch.enable_grad(), without_autocast(y.device):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_autocast(y.device),
+        torch_private.past_fabrics_guard(),
+    ):
         if y.is_complex():
             parts = (_real_grad(part, inputs, create_graph is not False) for part in (y.real, y.imag))
             gradients = tuple(map(torch.complex, *parts))

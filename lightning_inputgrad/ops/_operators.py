@@ -1,4 +1,4 @@
-"""The operators on functions of rows."""
+"""The operators on functions of points. In their shapes, ``C`` stands for whatever axes ``fn`` gives each point."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,19 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._checks import Dims, check_probes, check_rows, parse_dims, parse_wanted
-from lightning_inputgrad.ops._engines import Cost, RowFunction, run
+from lightning_inputgrad.ops._checks import Dims, check_floating, check_probes, parse_dims, parse_wanted
+from lightning_inputgrad.ops._engines import Cost, Function, run
 from lightning_inputgrad.ops._forward.streams import closure
-from lightning_inputgrad.ops._protocol import Index
+from lightning_inputgrad.ops._points import Inputs, Points
+from lightning_inputgrad.ops._protocol import Directions, Engine, Index
 from lightning_inputgrad.ops._reverse.autograd import backward_passes
 
-_HIGHEST_FORWARD_ORDER = 4
+HIGHEST_FORWARD_ORDER = 4
 # The streams of a Hessian grow as the square of this.
 _MOST_FORWARD_HESSIAN_COLUMNS = 4
 
 
 class Derivatives(NamedTuple):
-    """``value`` is ``(N, C)``, ``jacobian`` is ``(N, C, D)`` and ``laplacian`` is ``(N, C)``."""
+    """``value`` is ``(..., C)``, ``jacobian`` is ``(..., C, D)`` and ``laplacian`` is ``(..., C)``."""
 
     value: Tensor
     jacobian: Tensor
@@ -27,134 +28,257 @@ class Derivatives(NamedTuple):
 
 @torch.compiler.disable
 def derivatives(
-    fn: RowFunction, x: Tensor, dims: Dims = None, *, create_graph: bool | None = None, fused: bool = False
+    fn: Function,
+    x: Inputs,
+    dims: Dims = None,
+    *,
+    point_dims: int = 1,
+    create_graph: bool | None = None,
+    fused: bool = False,
 ) -> Derivatives:
-    """``.value``, ``.jacobian`` and ``.laplacian`` from one pass. ``dims`` applies to the Laplacian only.
+    """The value, the Jacobian and the Laplacian, from one pass.
+
+    Args:
+        fn: A function or module, in which no point depends on another.
+        x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        dims: The columns of ``x`` that the Laplacian sums over. The default is all, and the Jacobian always has all.
+        point_dims: How many trailing axes of ``x`` make one point.
+        create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
+        fused: Compile the activations of the forward path.
+
+    Returns:
+        ``.value`` of shape ``(..., C)``, ``.jacobian`` of shape ``(..., C, D)`` and ``.laplacian`` like the value.
 
     Example:
         >>> u = derivatives(lambda p: p[:, :1] ** 3 * p[:, 1:], torch.tensor([[2.0, 5.0]]), dims=[0])
         >>> u.value.tolist(), u.jacobian.tolist(), u.laplacian.tolist()
         ([[40.0]], [[[60.0, 8.0]]], [[60.0]])
     """
-    summed = parse_dims(dims, x)
-    cost = Cost(x.shape[1], x.shape[1] + 2, 1 + 2 * len(summed))
-    return Derivatives(*run(fn, x, lambda engine: engine.derivatives(summed), cost, create_graph, fused))
+    points = Points(x, point_dims)
+    summed = parse_dims(dims, points.width)
+
+    def operator(engine: Engine) -> Derivatives:
+        value, slopes, total = engine.derivatives(summed)
+        return Derivatives(_shaped(points, value), _shaped(points, slopes, order=1), _shaped(points, total))
+
+    return run(fn, points, operator, Cost(points.width, points.width + 2, 1 + 2 * len(summed)), create_graph, fused)
 
 
 @torch.compiler.disable
 def laplacian(
-    fn: RowFunction,
-    x: Tensor,
+    fn: Function,
+    x: Inputs,
     dims: Dims = None,
     *,
-    probes: int | None = None,
+    probes: int | Tensor | None = None,
+    point_dims: int = 1,
     create_graph: bool | None = None,
     fused: bool = False,
 ) -> Tensor:
-    """The second derivatives of each output, summed over the input columns ``dims`` (default: all). ``(N, C)``.
+    """The sum of the second derivatives of each output.
 
-    With ``probes``, it is an unbiased estimate from that many random sign vectors for each row.
+    Args:
+        fn: A function or module, in which no point depends on another.
+        x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        dims: The columns of ``x`` to sum over. The default is all.
+        probes: Estimate the result from that many random sign vectors for each point, or take the mean over your own
+            constant vectors, ``(count, ..., len(dims))``.
+        point_dims: How many trailing axes of ``x`` make one point.
+        create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
+        fused: Compile the activations of the forward path.
+
+    Returns:
+        A tensor of shape ``(..., C)``, like ``fn(x)``.
 
     Example:
         >>> laplacian(lambda p: p.square().sum(1, keepdim=True), torch.ones(1, 3)).tolist()
         [[6.0]]
     """
-    along = _directions(x, parse_dims(dims, x), probes)
+    points = Points(x, point_dims)
+    along = _directions(points, parse_dims(dims, points.width), probes)
     cost = Cost(len(along), len(along) + 2, 1 + 2 * len(along))
-    total = run(fn, x, lambda engine: engine.laplacian(along), cost, create_graph, fused)
-    return total if probes is None else _mean(total, probes)
+    return run(
+        fn, points, lambda engine: _shaped(points, _mean(engine.laplacian(along), along)), cost, create_graph, fused
+    )
 
 
 @torch.compiler.disable
-def jacobian(fn: RowFunction, x: Tensor, *, create_graph: bool | None = None, fused: bool = False) -> Tensor:
-    """The derivative of each output by each input. ``(N, C, D)``.
+def jacobian(
+    fn: Function, x: Inputs, *, point_dims: int = 1, create_graph: bool | None = None, fused: bool = False
+) -> Tensor:
+    """The derivative of each output by each input.
+
+    Args:
+        fn: A function or module, in which no point depends on another.
+        x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        point_dims: How many trailing axes of ``x`` make one point.
+        create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
+        fused: Compile the activations of the forward path.
+
+    Returns:
+        A tensor of shape ``(..., C, D)``. It ends in the axes of one point, or for a tuple in one axis of all columns.
 
     Example:
         >>> jacobian(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [[[2.0, 0.0], [0.0, 4.0]]]
     """
-    check_rows(x)
-    cost = Cost(x.shape[1], x.shape[1] + 1, 1, is_first_order=True)
-    return run(fn, x, lambda engine: engine.jacobian(), cost, create_graph, fused)
+    points = Points(x, point_dims)
+    cost = Cost(points.width, points.width + 1, 1, is_first_order=True)
+    return run(fn, points, lambda engine: _shaped(points, engine.jacobian(), order=1), cost, create_graph, fused)
 
 
 @torch.compiler.disable
 def divergence(
-    fn: RowFunction, x: Tensor, *, probes: int | None = None, create_graph: bool | None = None, fused: bool = False
+    fn: Function,
+    x: Inputs,
+    dims: Dims = None,
+    *,
+    probes: int | Tensor | None = None,
+    point_dims: int = 1,
+    create_graph: bool | None = None,
+    fused: bool = False,
 ) -> Tensor:
-    """The trace of the Jacobian, for ``C == D``. ``(N,)``. ``probes`` is as for ``laplacian``.
+    """The sum of the derivatives of output ``i`` by column ``dims[i]``.
+
+    Args:
+        fn: A function or module, in which no point depends on another.
+        x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        dims: One column of ``x`` for each output. The default is all, in order.
+        probes: Estimate the result from that many random sign vectors for each point, or take the mean over your own
+            constant vectors, ``(count, ..., len(dims))``.
+        point_dims: How many trailing axes of ``x`` make one point.
+        create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
+        fused: Compile the activations of the forward path.
+
+    Returns:
+        One number for each point, ``(...)``.
 
     Example:
         >>> divergence(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [6.0]
     """
-    along = _directions(x, parse_dims(None, x), probes)
+    points = Points(x, point_dims)
+    columns = parse_dims(dims, points.width)
+    along = _directions(points, columns, probes)
+
+    def operator(engine: Engine) -> Tensor:
+        return points.shaped(_mean(engine.divergence(along, columns), along), ())
+
     cost = Cost(len(along), len(along) + 1, len(along), per_output=False, is_first_order=True)
-    total = run(fn, x, lambda engine: engine.divergence(along), cost, create_graph, fused)
-    return total if probes is None else _mean(total, probes)
+    return run(fn, points, operator, cost, create_graph, fused)
 
 
 @torch.compiler.disable
-def hessian(fn: RowFunction, x: Tensor, *, create_graph: bool | None = None, fused: bool = False) -> Tensor:
-    """All second derivatives of each output. ``(N, C, D, D)``.
+def hessian(
+    fn: Function, x: Inputs, *, point_dims: int = 1, create_graph: bool | None = None, fused: bool = False
+) -> Tensor:
+    """All second derivatives of each output.
+
+    Args:
+        fn: A function or module, in which no point depends on another.
+        x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        point_dims: How many trailing axes of ``x`` make one point.
+        create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
+        fused: Compile the activations of the forward path.
+
+    Returns:
+        A tensor of shape ``(..., C, D, D)``, which ends in the axes of one point twice.
 
     Example:
         >>> hessian(lambda p: p[:, :1] * p[:, 1:], torch.ones(1, 2)).tolist()
         [[[[0.0, 1.0], [1.0, 0.0]]]]
     """
-    check_rows(x)
-    width = x.shape[1]
+    points = Points(x, point_dims)
+    width = points.width
     obstacle = "A Hessian of many columns has too many entries" if width > _MOST_FORWARD_HESSIAN_COLUMNS else None
     cost = Cost(width, (width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
-    return run(fn, x, lambda engine: engine.hessian(), cost, create_graph, fused)
+    return run(fn, points, lambda engine: _shaped(points, engine.hessian(), order=2), cost, create_graph, fused)
 
 
 @torch.compiler.disable
 def partials(
-    fn: RowFunction,
-    x: Tensor,
+    fn: Function,
+    x: Inputs,
     wanted: Iterable[Sequence[int] | str],
     names: str | Sequence[str] | None = None,
     *,
+    point_dims: int = 1,
     create_graph: bool | None = None,
     fused: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Derivatives of any order from one call: an ``(N, C)`` tensor for each entry of ``wanted``.
+    """Derivatives of any order, from one call.
 
-    An entry is a tuple of columns of ``x``, such as ``(0, 0, 1)``, or ``()`` for the value. With ``names``, which has a
-    letter for each column, it is a string such as ``"xxt"`` or ``""``.
+    Args:
+        fn: A function or module, in which no point depends on another.
+        x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        wanted: For each derivative, a tuple of columns of ``x`` such as ``(0, 0, 1)``, or ``()`` for the value. With
+            ``names`` it may be a string, such as ``"xxt"`` or ``""``.
+        names: One letter for each column of ``x``.
+        point_dims: How many trailing axes of ``x`` make one point.
+        create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
+        fused: Compile the activations of the forward path.
+
+    Returns:
+        A tensor of shape ``(..., C)`` for each entry of ``wanted``.
 
     Example:
         >>> u, u_t, u_xxx = partials(lambda p: p[:, :1] ** 3 * p[:, 1:], torch.ones(1, 2), ["", "t", "xxx"], "xt")
         >>> u.item(), u_t.item(), u_xxx.item()
         (1.0, 1.0, 6.0)
     """
-    indices = parse_wanted(wanted, names, x)
-    return run(fn, x, lambda engine: engine.partials(indices), _cost_of(indices), create_graph, fused)
+    points = Points(x, point_dims)
+    indices = parse_wanted(wanted, names, points.width)
+
+    def operator(engine: Engine) -> tuple[Tensor, ...]:
+        return tuple(_shaped(points, result) for result in engine.partials(indices))
+
+    return run(fn, points, operator, cost_of(indices), create_graph, fused)
 
 
-def _cost_of(indices: tuple[Index, ...]) -> Cost:
+def cost_of(indices: tuple[Index, ...]) -> Cost:
     # Each level of nesting doubles the graph that autograd walks.
     passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
     order = max(map(len, indices))
-    if not 0 < order <= _HIGHEST_FORWARD_ORDER:
-        return Cost(0, 0, passes, obstacle=f"Only orders from 1 to {_HIGHEST_FORWARD_ORDER} are carried forward")
+    if not 0 < order <= HIGHEST_FORWARD_ORDER:
+        return Cost(0, 0, passes, obstacle=f"Only orders from 1 to {HIGHEST_FORWARD_ORDER} are carried forward")
     streams = len(closure(indices))
     return Cost(streams - 1, streams, passes, is_first_order=order == 1)
 
 
-def _directions(x: Tensor, columns: list[int], probes: int | None) -> list[int] | Tensor:
-    """The columns, or ``(probes, N, D)`` random signs in them. Drawn here, so that both engines get the same."""
+def _shaped(points: Points, result: Tensor, order: int = 0) -> Tensor:
+    return points.shaped(result, points.output_shape + order * points.point_shape)
+
+
+def _directions(points: Points, columns: list[int], probes: int | Tensor | None) -> Directions:
+    """The columns, or ``(count, N, D)`` vectors in them. Drawn here, so that both engines get the same."""
     if probes is None:
         return columns
-    check_probes(probes)
+    like = points.tensors[0]
     with torch.inference_mode(False):
-        signs = torch.empty(probes, *x.shape, dtype=x.dtype, device=x.device).bernoulli_().mul_(2).sub_(1)
-        for column in set(range(x.shape[1])) - set(columns):
+        if isinstance(probes, Tensor):
+            given = torch.stack([points.matrix([probe]) for probe in _checked(probes, points, len(columns))])
+            vectors = torch.zeros(len(given), points.count, points.width, dtype=like.dtype, device=like.device)
+            for column, entries in zip(columns, given.detach().unbind(2), strict=True):
+                vectors.select(2, column).copy_(entries)
+            return vectors
+        check_probes(probes)
+        signs = torch.empty(probes, points.count, points.width, dtype=like.dtype, device=like.device)
+        signs.bernoulli_().mul_(2).sub_(1)
+        for column in set(range(points.width)) - set(columns):
             signs.select(2, column).zero_()
     return signs
 
 
-def _mean(total: Tensor, probes: int) -> Tensor:
-    with torch.inference_mode(False), torch.enable_grad():  # `create_graph=True` holds under `no_grad` too
-        return total / probes
+def _checked(probes: Tensor, points: Points, columns: int) -> Tensor:
+    check_floating("probes", probes)
+    shapes = [(*points.leading, columns)]
+    if columns == points.width and not points.is_tuple:
+        shapes.append(tuple(points.tensors[0].shape))
+    if not probes.ndim or not len(probes) or probes.shape[1:] not in shapes:
+        expected = ", ".join(map(str, shapes[0]))
+        raise ValueError(f"Expected `probes` of shape (count, {expected}), but got {tuple(probes.shape)}.")
+    return probes
+
+
+def _mean(total: Tensor, along: Directions) -> Tensor:
+    return total / len(along) if isinstance(along, Tensor) else total

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 # A derivative, as the sorted columns of `x` that it is taken by. `()` is the value.
 Index = tuple[int, ...]
-# Columns of `x`, or `(k, N, D)` vectors for each row.
+# Columns of `x`, or `(k, N, D)` vectors for each point.
 Directions = Sequence[int] | Tensor
 
 
 class Engine(Protocol):
     """One call of a function from ``(N, D)`` to ``(N, C)``, ready for one of these methods."""
+
+    def couples_points(self) -> bool:
+        """Whether the result at one point depends on another point. This one may be called beside another."""
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         """The value ``(N, C)``, the Jacobian ``(N, C, D)`` and the Laplacian over ``dims``, ``(N, C)``."""
@@ -20,8 +24,8 @@ class Engine(Protocol):
     def laplacian(self, along: Directions) -> Tensor:
         """The sum of the second derivatives along each direction, ``(N, C)``."""
 
-    def divergence(self, along: Directions) -> Tensor:
-        """The sum of ``v . J v`` over the directions ``v``, ``(N,)``."""
+    def divergence(self, along: Directions, dims: Sequence[int]) -> Tensor:
+        """The sum of ``v[dims] . J v`` over the directions ``v``, ``(N,)``."""
 
     def jacobian(self) -> Tensor:
         """``(N, C, D)``."""
@@ -31,3 +35,10 @@ class Engine(Protocol):
 
     def partials(self, wanted: Sequence[Index]) -> tuple[Tensor, ...]:
         """``(N, C)`` for each entry of ``wanted``."""
+
+
+def columns_of(vectors: Tensor, dims: Sequence[int]) -> Tensor:
+    """``vectors[..., dims]``, without the wait of copying a list to a GPU."""
+    if list(dims) == list(range(dims[0], dims[0] + len(dims))):
+        return vectors[..., dims[0] : dims[0] + len(dims)]
+    return torch.stack([vectors[..., dim] for dim in dims], -1)

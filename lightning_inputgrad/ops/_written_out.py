@@ -4,12 +4,16 @@ The fused normalisations treat their saved statistics as constants from the thir
 gradient of a Laplacian.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+# With more columns, the differences of all pairs take too much memory, and a matrix product gives the distances.
+_MOST_SUBTRACTED_COLUMNS = 16
 
 
 def layer_norm(
@@ -49,3 +53,26 @@ def standardized(tensor: Tensor, dims: Sequence[int], eps: Tensor | float) -> Te
 def affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     scaled = tensor if weight is None else tensor * weight
     return scaled if bias is None else scaled + bias
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
+    if p == 2 and x1.shape[-1] > _MOST_SUBTRACTED_COLUMNS:
+        return _root(x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2), 2)
+    return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
+
+
+def pdist(input: Tensor, p: float = 2.0) -> Tensor:
+    first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+    return _lengths(input[first] - input[second], p)
+
+
+def _lengths(vectors: Tensor, p: float) -> Tensor:
+    if not 0 < p < math.inf:
+        return torch.linalg.vector_norm(vectors, p, -1)
+    return _root((vectors.square() if p == 2 else vectors.abs() ** p).sum(-1), p)
+
+
+def _root(total: Tensor, p: float) -> Tensor:
+    """As in torch's kernels, a distance of zero has derivatives of zero."""
+    is_zero = total <= 0
+    return torch.where(is_zero, 0, torch.where(is_zero, 1, total) ** (1 / p))

@@ -18,6 +18,36 @@ def outer(h):
     return h[:, :, None] * h.cos()[:, None]
 
 
+def regular(h):
+    return 0.3 * outer(h) + 3 * torch.eye(3, dtype=h.dtype)
+
+
+def image(h):
+    """``(N, 3, 3, 3)``, with no two entries alike."""
+    return outer(h)[..., None] * (h + 2).sin()[:, None, None]
+
+
+def pooled(h, line, plane, volume):
+    return torch.cat(
+        [part.flatten(1) for part in (line(outer(h), 2), plane(image(h), 2), volume(image(h)[:, None], 2))], 1
+    )
+
+
+def edges(h):
+    return torch.tensor([-0.3, 0.4], dtype=h.dtype)
+
+
+def bins(h):
+    return (1.49 * h.sin() + 1.5).long()
+
+
+def multi_head(h):
+    tokens, weight = (h[:, :, None] * MATRIX).transpose(0, 1), MATRIX.T @ MATRIX / 8
+    layers = torch.cat([weight, weight.flip(0), weight.cos()]), MATRIX.flatten(), None, None, False, 0.0, weight, None
+    mixed, shares = F.multi_head_attention_forward(tokens, tokens, tokens, 4, 2, *layers)
+    return mixed.sum(0) * shares[:, 0, :1] / 3
+
+
 def assigned(start):
     def fn(h):
         out = start(h)
@@ -161,6 +191,37 @@ OTHERS = {
     "pad": lambda h: sum(F.pad(h, (1, 2), mode) for mode in ("reflect", "replicate")) + F.pad(h, (3, 0), value=2),
     "pad in a circle": lambda h: F.pad(h[:, None], (1, 1), "circular")[:, 0],
     "pad images": lambda h: sum(F.pad(outer(h), (1, 0, 0, 1), mode) for mode in ("reflect", "replicate")).flatten(1),
+    "inverse": lambda h: torch.linalg.inv(regular(h)).flatten(1),
+    "determinant": lambda h: torch.stack([torch.det(regular(h)), *torch.slogdet(-regular(h))], 1) / 30,
+    "determinant of weights": lambda h: h * torch.slogdet(regular(h.detach() * 0 + VECTOR))[1][:, None],
+    "solve": lambda h: (
+        torch.linalg.solve(regular(h), h)
+        + torch.linalg.solve(regular(h), MATRIX).sum(2)
+        + torch.linalg.solve(regular(h), outer(h), left=False).sum(2)
+        + torch.linalg.solve(MATRIX[:, :3], h[..., None])[..., 0] / 10
+    ),
+    "cumsum": lambda h: h.cumsum(1) * outer(h).cumsum(1).cumsum(-1).mean(1),
+    "convolution": lambda h: F.conv1d(outer(h), MATRIX.view(2, 3, 2), VECTOR[:2], padding=1, stride=2).flatten(1),
+    "grouped convolution": lambda h: F.conv2d(image(h), MATRIX.view(3, 1, 2, 2), groups=3, dilation=2).flatten(1),
+    "transposed convolution": lambda h: F.conv_transpose1d(outer(h), MATRIX.view(3, 2, 2), stride=2).flatten(1) / 3,
+    "average pooling": lambda h: pooled(h, F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
+    "adaptive average pooling": lambda h: pooled(
+        h, F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d
+    ),
+    "max pooling": lambda h: pooled(h, F.max_pool1d, F.max_pool2d, F.max_pool3d),
+    "adaptive max pooling": lambda h: pooled(h, F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d),
+    "gather": lambda h: h.gather(1, bins(h)) * PER_ROW.gather(1, bins(h)) + h.gather(1, bins(PER_ROW.detach())),
+    "table": lambda h: h * MATRIX[bins(h), 2 - bins(h)] + (h[:, :1] * MATRIX[:, bins(h)[:, 0]].T),
+    "embedding": lambda h: h[:, :1] * (F.embedding(bins(h), MATRIX).sum(1) + MATRIX.index_select(0, bins(h)[:, 0])),
+    "hashed table": lambda h: h * VECTOR[(bins(h) * torch.tensor([1, 2654435761, 7]) ^ 5) % 3],
+    "buckets": lambda h: h * VECTOR[torch.bucketize(h, edges(h))] + torch.searchsorted(edges(h), h, right=True) * h,
+    "phase": lambda h: torch.view_as_real(torch.exp(1j * h) * h.flip(1) / (3 + torch.polar(h, h))).flatten(1),
+    "complex layer": lambda h: (
+        ((torch.complex(h, h.cos()) @ (MATRIX * (0.2 + 0.1j)) + 1j * MATRIX[0]).tanh().conj() * (1 + 2j)).imag
+    ),
+    "complex magnitude": lambda h: (z := torch.view_as_complex(torch.stack([h + 3, h * h], -1))).abs() * (z**2).angle(),
+    "distances": lambda h: sum(torch.cdist(outer(h), MATRIX.T, p) for p in (2, 3)).flatten(1) / 3,
+    "multi-head attention": multi_head,
     "row count": lambda h: h / len(h) + torch.arange(len(h))[:, None] * h,
 }
 CASES = SAME_SHAPE | OTHERS

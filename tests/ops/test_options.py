@@ -134,7 +134,7 @@ def test_probes_are_unbiased_and_the_same_on_both_engines(operator, monkeypatch)
         estimates = operator(net, x, probes=2)
     assert ((estimates.mean(0) - operator(net, x[:1])[0]).abs() < 5 * estimates.std(0) / len(x) ** 0.5).all()
     torch.manual_seed(0)
-    assert_close(operator(lambda x: net(x[:, :, None].cumsum(2)[..., 0]), x, probes=2), estimates)
+    assert_close(operator(lambda x: net(x[:, :, None].cummax(2).values[..., 0]), x, probes=2), estimates)
 
 
 @COUNTS

@@ -129,7 +129,7 @@ def reshaped(x):
 
 def catching(x):
     try:
-        return x.cumsum(1).sin()
+        return x.cummax(1).values.sin()
     except RuntimeError:
         return x
 
@@ -322,6 +322,6 @@ def test_cudnn_batch_norm_node_is_corrected():
 def test_function_that_keeps_falling_back_is_seldom_recorded():
     net, calls = mlp().double(), []
     for _ in range(20):
-        got = ops.laplacian(lambda x: calls.append(1) or net(x).cumsum(1), rows())
+        got = ops.laplacian(lambda x: calls.append(1) or net(x).cummax(1).values, rows())
     assert_close(got, stock_laplacian(net, rows()))
     assert len(calls) == 20 + 3

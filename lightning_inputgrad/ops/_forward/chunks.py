@@ -1,4 +1,4 @@
-"""How many rows a replay takes at a time."""
+"""How many points a replay takes at a time."""
 
 import math
 
@@ -10,17 +10,24 @@ from lightning_inputgrad.ops._forward.program import Program
 CPU_CHUNK_BYTES = 2**20
 GPU_CHUNK_BYTES = 2**27
 # Below this, reading the weights costs more than the cache saves.
-FEWEST_ROWS = _ROW_ALIGNMENT = 16
+_FEWEST_POINTS = 16
 
 
 def chunk_bytes(device: torch.device) -> int:
     return CPU_CHUNK_BYTES * torch.get_num_threads() if device.type == "cpu" else GPU_CHUNK_BYTES
 
 
+def fewest_points(program: Program) -> int:
+    """The smallest chunk. Each is a multiple of this, which is whole rows."""
+    per_row = program.points // program.rows
+    return per_row * math.ceil(_FEWEST_POINTS / per_row)
+
+
 def split(program: Program, streams: int, fused: bool, keeps: bool) -> list[range]:
-    widest, total = program.widest_row, program.rows
+    """The points of each chunk."""
+    total, unit = program.points, fewest_points(program)
     # Jets that are kept leave the cache anyway, and a fused kernel passes over them only once.
     budget = chunk_bytes(program.device) * (2 if fused or keeps else 1)
-    size = max(budget // (streams * widest * program.dtype.itemsize), FEWEST_ROWS)
-    size = _ROW_ALIGNMENT * math.ceil(total / math.ceil(total / size) / _ROW_ALIGNMENT)
+    size = max(budget // (streams * program.widest_point * program.dtype.itemsize), unit)
+    size = unit * math.ceil(total / math.ceil(total / size) / unit)
     return [range(start, min(start + size, total)) for start in range(0, total, size)]

@@ -3,22 +3,25 @@
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._checks import check_square
+from lightning_inputgrad.ops._coupling import has_entries, some_points, uneven_weights
 from lightning_inputgrad.ops._forward import chunks, streams
 from lightning_inputgrad.ops._forward.node import propagate
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.replay import Reading, Replay
-from lightning_inputgrad.ops._forward.values import Unsupported
+from lightning_inputgrad.ops._forward.values import Singular
 from lightning_inputgrad.ops._protocol import Directions, Engine, Index
 
 # The widest jet of the smallest chunk may be this many times a usual one. More directions are taken in blocks.
 _BLOCK_CHUNKS = 4
 
-VALUE, LAPLACIAN, DIVERGENCE = Reading(0), Reading(-1), Reading(None)
+VALUE, LAPLACIAN = Reading(0), Reading(-1)
 
 
 class ForwardPass(Engine):
@@ -26,9 +29,26 @@ class ForwardPass(Engine):
 
     def __init__(self, program: Program, x: Tensor, with_graph: bool, fused: bool) -> None:
         self._program, self._with_graph, self._fused = program, with_graph, fused
-        self._x = x.clone() if x.is_inference() else x
-        direction_bytes = min(len(x), chunks.FEWEST_ROWS) * program.widest_row * x.element_size()
+        with torch_private.without_function_modes():
+            self._x = x.clone() if with_graph or x.is_inference() else x.detach()
+            self._sources = [self._x, *(constant.snapshot(x.device, with_graph) for constant in program.constants)]
+        self._checksums: list[Tensor] = []
+        direction_bytes = min(len(x), chunks.fewest_points(program)) * program.widest_point * x.element_size()
         self._block = max(_BLOCK_CHUNKS * chunks.chunk_bytes(x.device) // direction_bytes - 2, 1)
+
+    def trainable_nodes(self) -> list[Any]:
+        """The autograd nodes through which the results lead to anything other than ``x``."""
+        return [constant.grad_fn for constant in self._sources[1:] if constant.requires_grad]
+
+    def couples_points(self) -> bool:
+        """Whether points of one row depend on each other. For those of different rows, the recording has failed."""
+        if self._program.points == self._program.rows:
+            return False
+        moved = some_points(self._x)
+        directions = (moved * uneven_weights(self._x))[None]
+        replay = Replay(self._program, streams.directional(1, 0), directions, [Reading(1)], fused=False, keeps=False)
+        (slopes,) = propagate(replay, [source.detach() for source in self._sources], with_graph=False)
+        return has_entries(slopes * ~moved)
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         columns = [*dims, *sorted(set(range(self._x.shape[1])) - set(dims))]
@@ -51,9 +71,9 @@ class ForwardPass(Engine):
     def laplacian(self, along: Directions) -> Tensor:
         return self._summed(along, LAPLACIAN)
 
-    def divergence(self, along: Directions) -> Tensor:
-        check_square(self._program.output.shape[1], self._x)
-        return self._summed(along, DIVERGENCE)
+    def divergence(self, along: Directions, dims: Sequence[int]) -> Tensor:
+        check_square(self._program.output.shape[1], dims)
+        return self._summed(along, Reading(None, dims))
 
     def jacobian(self) -> Tensor:
         count = self._x.shape[1]
@@ -98,13 +118,13 @@ class ForwardPass(Engine):
     ) -> Sequence[Tensor]:
         # With frozen weights a backward pass seldom follows. And the jets of all blocks would grow as the square of D.
         keeps = self._with_graph and self._program.has_trainable_constants and total <= self._block
-        plan = Replay(self._program, carried, directions, readings, self._fused, keeps)
-        return propagate(plan, self._x, self._with_graph)
+        replay = Replay(self._program, carried, directions, readings, self._fused, keeps)
+        results = propagate(replay, self._sources, self._with_graph)
+        self._checksums += replay.checksums
+        replay.checksums.clear()
+        return results
 
     def _checked(self, *results: Tensor) -> tuple[Tensor, ...]:
-        # A sum shows any infinity, and needs no mask of the results' size.
-        may_be_singular = self._program.has_poles and not self._x.is_meta
-        if may_be_singular and not torch.stack([result.detach().sum() for result in results]).sum().isfinite():
-            self._program.rewind_generator()
-            raise Unsupported("A row lies on a singular point, where autograd decides what is finite")
+        if self._checksums and not torch.stack(self._checksums).sum().isfinite():
+            raise Singular("Something is infinite or NaN, and autograd decides where that spreads")
         return results

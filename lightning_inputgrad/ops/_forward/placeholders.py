@@ -34,8 +34,12 @@ class Placeholder(torch_private.DispatchOnlyTensor):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         self.tape.fail("`fn` reads the data or the graph of a tensor, sets a hook on it, or uses it in another thread")
 
+    def register_hook(self, hook: Any) -> None:
+        if not torch_private.is_fabrics_guard(hook):
+            self._refuse()
+
     # None of these passes through the dispatcher, where the tape would see it.
-    register_hook = register_post_accumulate_grad_hook = retain_grad = backward = _refuse
+    register_post_accumulate_grad_hook = retain_grad = backward = _refuse
     numpy = tolist = data_ptr = untyped_storage = __dlpack__ = __deepcopy__ = __reduce_ex__ = _refuse
     __repr__ = _refuse  # type: ignore[assignment]
     grad_fn = property(_refuse)

@@ -1,7 +1,7 @@
 """What ``fn`` does to its input, as a list of steps that can be replayed on any chunk of rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,15 +23,26 @@ class Constant:
     seen: Tensor
     is_snapshot: bool
 
-    @property
-    def is_copied(self) -> bool:
-        return self.is_snapshot or self.seen.numel() <= _LARGEST_COPY or self.seen.is_inference()
-
-    def data(self, device: torch.device) -> Tensor:
-        """As a replay takes it."""
-        layout = torch.contiguous_format if self.is_copied else torch.preserve_format
-        data = self.seen.to(device, self.value.dtype, device.type != "cpu", self.is_copied, memory_format=layout)
+    def snapshot(self, device: torch.device, with_graph: bool) -> Tensor:
+        """As a replay takes it. With a graph it is always a copy, so that the backward pass uses what ``fn`` saw."""
+        dtype, is_async = self.value.dtype, device.type != "cpu"
+        if with_graph and self.value.has_gradient:
+            data = self.original.to(device, dtype, is_async, copy=True, memory_format=torch.contiguous_format)
+        elif self.seen.numel() <= _LARGEST_COPY:
+            data = self.seen.to(device, dtype, is_async, copy=True, memory_format=torch.contiguous_format)
+        else:
+            # What is only expanded must not be written out.
+            stored = self.seen[tuple(slice(None if step else 1) for step in self.seen.stride())]
+            data = stored.to(device, dtype, is_async, copy=with_graph or stored.is_inference()).expand(self.seen.shape)
         return data.view(1, *self.value.shape)
+
+    def has_changed(self) -> bool:
+        """Whether ``fn`` has given a weight other data since it used it."""
+        if not self.value.has_gradient:
+            return False
+        if self.is_snapshot:
+            return not torch.equal(self.original, self.seen)
+        return self.original.data_ptr() != self.seen.data_ptr()
 
 
 class Instruction(NamedTuple):
@@ -41,41 +52,55 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    def __init__(self, x: Tensor) -> None:
-        self.rows, self.dtype, self.device = len(x), x.dtype, x.device
+    """``x`` holds the points. They form ``rows`` of equally many, and a replay never parts those of one row."""
+
+    def __init__(self, x: Tensor, rows: int) -> None:
+        self.points, self.rows, self.dtype, self.device = len(x), rows, x.dtype, x.device
         self.values = [Value(0, tuple(x.shape), 0, x.dtype, degree=1, has_gradient=True)]
         self.constants: list[Constant] = []
         self.instructions: list[Instruction] = []
         self.output = self.values[0]
-        # Whether a slope can be infinite. Forward and reverse mode then spread NaN in different ways.
+        # Whether infinities are likely: a slope can be one, or a mask may hide one. Forward and reverse mode spread
+        # them in different ways.
         self.has_poles = False
-        # Puts back what `fn` drew, so that dropout has the same mask if autograd takes over.
-        self.rewind_generator: Callable[[], object] = lambda: None
+        # Whether the first step takes the input's value alone, and its slopes from the directions.
+        self.takes_plain_input = False
 
     @property
-    def widest_row(self) -> int:
-        return max(math.prod(value.shape) // self.rows for value in self.values if value.axis is not None)
+    def widest_point(self) -> int:
+        """The most entries that a jet of the replay has for each point and stream."""
+        values = self.values[1:] if self.takes_plain_input else self.values
+        return max(math.ceil(math.prod(value.shape) / self.points) for value in values if value.axis is not None)
 
     @property
     def has_trainable_constants(self) -> bool:
         return any(constant.value.has_gradient for constant in self.constants)
 
-    def constant(self, tensor: Tensor, ndim: int, axis: int | None) -> Value:
+    def constant(self, tensor: Tensor, ndim: int, axis: int | None, laps: int = 1) -> Value:
         """Add a tensor that does not depend on the input, with leading axes of length 1 up to ``ndim``."""
         if tensor.ndim and tensor.device != self.device:
             raise Unsupported("it uses a tensor on another device")
-        dtype = torch.bool if tensor.dtype == torch.bool else self.dtype
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        if tensor.is_complex():
+            dtype = self.dtype.to_complex()
         shape = (1,) * (ndim - tensor.ndim) + tuple(tensor.shape)
-        value = Value(len(self.values), shape, axis, dtype, 0, tensor.requires_grad)
+        value = Value(len(self.values), shape, axis, dtype, 0, tensor.requires_grad, laps)
         self.values.append(value)
         seen, is_exported = tensor.detach(), _is_exported(tensor)
         self.constants.append(Constant(value, tensor, seen.clone() if is_exported else seen, is_exported))
         return value
 
-    def add(self, step: Step, operands: Sequence[Value], shape: Shape, axis: int | None) -> Value:
-        slots, _, _, _, degrees, gradients = zip(*operands, strict=True)
+    def add(
+        self, step: Step, operands: Sequence[Value], shape: Shape, axis: int | None, laps: int | None = None
+    ) -> Value:
+        """Add a step. Its result has the ``laps`` of its operands, unless they are given."""
+        slots, _, _, _, degrees, gradients, _ = zip(*operands, strict=True)
+        found = {operand.laps for operand in operands if operand.axis is not None} or {1}
+        if len(found) > 1:
+            raise Unsupported("its operands have their rows in different orders")
         has_gradient = step.has_adjoint and any(gradients)
-        value = Value(len(self.values), shape, axis, step.dtype(operands), step.degree(degrees), has_gradient)
+        dtype, degree = step.dtype(operands), step.degree(degrees)
+        value = Value(len(self.values), shape, axis, dtype, degree, has_gradient, laps or found.pop())
         self.values.append(value)
         self.instructions.append(Instruction(step, slots, value.slot))
         return value
@@ -91,6 +116,8 @@ class Program:
         self.output = output
         if any(not constant.is_snapshot and _is_exported(constant.seen) for constant in self.constants):
             raise Unsupported("`fn` hands a constant to NumPy after using it")
+        if any(constant.has_changed() for constant in self.constants):
+            raise Unsupported("`fn` gives a weight other data after using it")
 
 
 def _is_exported(tensor: Tensor) -> bool:

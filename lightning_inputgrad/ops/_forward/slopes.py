@@ -116,7 +116,7 @@ def _gelu_tanh(v: Tensor, order: int) -> list[Tensor]:
     return _times_argument(v, gate)
 
 
-def _softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
+def softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
     # Torch's own slope, which is exactly 1 above the threshold.
     first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
     gate = SIGMOID.from_value(first, order - 1)[:order]
@@ -124,6 +124,11 @@ def _softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> 
         F.softplus(v, beta, threshold),
         *(slope if beta**k == 1 else slope * beta**k for k, slope in enumerate(gate)),
     ]
+
+
+def softplus_without_denormals(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
+    """Nothing falls below 1e-13. With a steep ``beta``, denormal numbers make an Intel CPU three times as slow."""
+    return softplus(v.clamp_min(-30 / beta) if beta > 0 else v, order, beta, threshold)
 
 
 def _relu(v: Tensor, order: int) -> list[Tensor]:
@@ -160,6 +165,8 @@ def by_autograd(function: Callable[[Tensor], Tensor], v: Tensor, order: int) -> 
     with torch.inference_mode(False), torch.enable_grad():
         point = v if keeps_graph else v.detach().clone().requires_grad_()
         slopes, ones = [function(point)], torch.ones_like(point)
+        if not slopes[0].requires_grad:
+            raise Unsupported("Torch has no derivative for a function")
         while len(slopes) <= order and slopes[-1].requires_grad:
             create_graph = keeps_graph or len(slopes) < order
             try:
@@ -190,9 +197,10 @@ WRITTEN_OUT: dict[str, Callable[..., list[Tensor]]] = {
     "silu": _silu,
     "sin": partial(_periodic, torch.sin, torch.cos, -1),
     "sinh": partial(_periodic, torch.sinh, torch.cosh, 1),
-    "softplus": _softplus,
+    "softplus": softplus,
     "tanh": TANH,
 }
+HOLOMORPHIC = {"cos", "cosh", "exp", "sin", "sinh", "tanh"}
 
 
 @lru_cache(256)

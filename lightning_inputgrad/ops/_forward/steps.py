@@ -27,6 +27,8 @@ class Setting(NamedTuple):
     streams: Streams
     fused: bool
     rows_last: bool = False
+    # The slopes of the input in this chunk, `(k, 1, D)` or `(k, n, D)`.
+    directions: Tensor | None = None
 
 
 class Trace(NamedTuple):
@@ -39,6 +41,8 @@ class Trace(NamedTuple):
 class Step:
     has_adjoint: ClassVar[bool] = True
     is_view: ClassVar[bool] = False
+    # Whether some entries of an operand may not reach the result.
+    hides: ClassVar[bool] = False
 
     def degree(self, degrees: Sequence[float]) -> float:
         return max(degrees)
@@ -126,7 +130,9 @@ class Add(Step):
         return of_a, of_b if of_b is None or self.alpha == 1 else of_b.mul_(self.alpha)
 
 
-class _Product(Step):
+class Product(Step):
+    """Linear in each of its first two operands."""
+
     def degree(self, degrees: Sequence[float]) -> float:
         return sum(degrees)
 
@@ -149,7 +155,7 @@ class _Product(Step):
         raise NotImplementedError
 
 
-class Multiply(_Product):
+class Multiply(Product):
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         a, b = operands
         if spare[0] and len(b) == 1 and _can_hold(a, b):
@@ -160,7 +166,7 @@ class Multiply(_Product):
         return torch.mul
 
 
-class MatrixProduct(_Product):
+class MatrixProduct(Product):
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         return jets.product(setting.streams, torch.matmul, *operands)
 
@@ -168,7 +174,7 @@ class MatrixProduct(_Product):
         return (lambda gradient, a: a.mT @ gradient) if position else (lambda gradient, b: gradient @ b.mT)
 
 
-class Linear(_Product):
+class Linear(Product):
     """Rows times a constant matrix, plus a constant row if there is a third operand."""
 
     def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
@@ -187,6 +193,29 @@ class Linear(_Product):
         return of_rows, of_matrix, *(gradient[:1].sum(1, keepdim=True) if flag else None for flag in wanted[2:])
 
 
+class InputLayer(Linear):
+    """``Linear`` on the input's value alone. The slopes of all points are the directions times the matrix.
+
+    Multiplying them out for each point would make a Laplacian grow as the square of the number of inputs.
+    """
+
+    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+        assert setting.directions is not None
+        value = super().forward(setting._replace(rows_last=False), operands, spare)
+        slopes = (setting.directions @ operands[1][0]).expand(-1, *value.shape[1:])
+        higher = value.new_zeros(len(setting.streams) - 1 - len(slopes), *value.shape[1:])
+        return torch.cat([value, slopes, higher])
+
+    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+        assert setting.directions is not None
+        of_input, of_matrix, *of_bias = super().backward(setting, gradient[:1], trace, wanted)
+        if of_matrix is not None:
+            count, points, _ = setting.directions.shape
+            of_slopes = gradient[1 : 1 + count].sum_to_size(count, points, gradient.shape[2])
+            of_matrix += products.matrix_gradient(setting.directions, of_slopes)
+        return of_input, of_matrix, *of_bias
+
+
 class Divide(Step):
     """By a tensor that has neither derivatives nor a gradient."""
 
@@ -202,6 +231,8 @@ class Divide(Step):
 
 
 class Where(Step):
+    hides = True
+
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [0]
 
@@ -215,19 +246,25 @@ class Where(Step):
         return None, of_first, torch.where(mask, 0, gradient).sum_to_size(second) if wanted[2] else None
 
 
-@dataclass
-class Pointwise(Step):
-    slopes: Slopes
-    can_fuse: bool = False
+class Nonlinear(Step):
+    """A function of one operand that is no polynomial."""
 
     def degree(self, degrees: Sequence[float]) -> float:
         return math.inf if degrees[0] else 0
 
-    def keeps(self, wanted: Flags) -> Sequence[int]:
-        return [RESULT if isinstance(self.slopes, Quadratic) else 0]
-
     def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
         return True
+
+
+@dataclass
+class Pointwise(Nonlinear):
+    slopes: Slopes
+    can_fuse: bool = False
+    # A quicker form, which differs by less than a linear layer after it would round away.
+    before_sums: Slopes | None = None
+
+    def keeps(self, wanted: Flags) -> Sequence[int]:
+        return [RESULT if isinstance(self.slopes, Quadratic) else 0]
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], spare[0])
@@ -251,6 +288,42 @@ class Sum(Step):
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
         return [gradient.expand(trace.shapes[0]).contiguous()]
+
+
+# --- Complex numbers ---
+# A backward pass carries the conjugates of torch's gradients, so that the adjoints above hold as they are written.
+
+
+class ToComplex(Step):
+    def dtype(self, operands: Sequence[Value]) -> torch.dtype:
+        return operands[0].dtype.to_complex()
+
+    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+        return operands[0].to(operands[0].dtype.to_complex())
+
+    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+        return [gradient.real.contiguous()]
+
+
+class ToParts(Step):
+    """The real and the imaginary part, on a new last axis."""
+
+    def dtype(self, operands: Sequence[Value]) -> torch.dtype:
+        return operands[0].dtype.to_real()
+
+    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+        return torch.view_as_real(operands[0]).clone()
+
+    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+        return [torch.complex(gradient[..., 0], -gradient[..., 1])]
+
+
+class Conjugate(Step):
+    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+        return operands[0].conj_physical()
+
+    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+        return [gradient.conj_physical()]
 
 
 # --- Moving values around ---
@@ -296,6 +369,7 @@ class Expand(Step):
 @dataclass
 class Slice(Step):
     index: tuple[slice, ...]
+    hides = True
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         return operands[0][self.index].clone()
@@ -311,6 +385,7 @@ class Gather(Step):
     """Picks entries of the last axis."""
 
     index: Tensor
+    hides = True
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         (source,) = operands

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import leaves_behind
+from lightning_inputgrad.ops._forward import analysis
+from lightning_inputgrad.ops._forward.draws import Draws
 from lightning_inputgrad.ops._forward.layouts import Layout, layouts_of_result
 from lightning_inputgrad.ops._forward.memory import Memory
 from lightning_inputgrad.ops._forward.placeholders import Placeholder
@@ -24,16 +26,13 @@ from lightning_inputgrad.ops._forward.rules.registry import Rule
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 
-def record(fn: Callable[[Tensor], Tensor], x: Tensor) -> Program:
+def record(fn: Callable[[Tensor], Tensor], x: Tensor, rows: int, draws: Draws) -> Program:
     """Raises ``Unsupported`` if ``fn`` cannot be carried forward. It has then changed no tensor that outlives it."""
-    tape = Tape(x)
-    try:
-        tape.follow(fn)
-        if any(tensor() is not None for tensor in tape.made):
-            raise Unsupported("`fn` keeps an intermediate result, which must be a real tensor")
-    except Unsupported:
-        tape.program.rewind_generator()
-        raise
+    tape = Tape(x, rows, draws)
+    tape.follow(fn)
+    if any(tensor() is not None for tensor in tape.made):
+        raise Unsupported("`fn` keeps an intermediate result, which must be a real tensor")
+    analysis.improve(tape.program)
     return tape.program
 
 
@@ -46,11 +45,11 @@ def _tensors_among(args: Sequence[Any]) -> Iterator[Tensor]:
 
 
 class Tape(torch_private.DispatchMode):
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, rows: int, draws: Draws) -> None:
         super().__init__()
-        self.program, self._input_layout = Program(x), Layout.of(x)._replace(offset=0)
+        self.program, self._input_layout = Program(x, rows), Layout.of(x)._replace(offset=0)
         self.made: list[weakref.ref[Tensor]] = []
-        self._has_drawn = False
+        self._draws = draws
         self._failure: str | None = None
         # Real tensors by their storage: those that `fn` has made, has used as constants, and has assigned into.
         self._fresh: set[int] = set()
@@ -78,8 +77,8 @@ class Tape(torch_private.DispatchMode):
         value = self._value_of(output) if isinstance(output, Tensor) and self._is_traced(output) else None
         if value is None or not value.degree:
             self.fail("the result is not a tensor computed from the input")
-        if len(value.shape) != 2 or value.shape[0] != program.rows or value.axis != 0:
-            self.fail("the result is not of shape (N, C)")
+        if len(value.shape) != 2 or value.shape[0] != program.points or (value.axis, value.laps) != (0, 1):
+            self.fail("the result has its points in another order than the input")
         bases = (torch_private.base_of(constant.original) for constant in program.constants)
         if any(leaf is x for leaf in leaves_behind(*(base for base in bases if not base.is_leaf))):
             self.fail("a custom autograd function hides how a tensor depends on the input")
@@ -109,17 +108,13 @@ class Tape(torch_private.DispatchMode):
             for target in _tensors_among([args[position] if position < len(args) else kwargs.get(name)]):
                 if _storage_of(target) in self._used or _storage_of(target) not in self._fresh:
                     self.fail(f"{func}: it changes a tensor that `fn` did not make or has used already")
-        if operation.is_random and not self._has_drawn:
-            self._remember_generator()
+        if operation.is_random:
+            self._draws.note(arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator))
         result = func(*args, **kwargs)
+        if "empty" in operation.name and isinstance(result, Tensor):
+            result.zero_()  # left-over NaNs would pass for hidden ones
         self._fresh.update(map(_storage_of, _tensors_among([result])))
         return result
-
-    def _remember_generator(self) -> None:
-        device, self._has_drawn = self.program.device, True
-        module, where = (torch, ()) if device.type in ("cpu", "meta") else (getattr(torch, device.type), (device,))
-        state = module.get_rng_state(*where)
-        self.program.rewind_generator = lambda: module.set_rng_state(state, *where)
 
     def _record(self, func: Any, operation: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         program, rule = self.program, rule_of(operation)
@@ -145,8 +140,11 @@ class Tape(torch_private.DispatchMode):
             stale = [self._placeholder(args[0].value, layout, args[0].memory, -1) for layout in layouts]
             return stale if rule.returns_list else stale[0]
         follows = _is_inexact(layouts[0].dtype) and any(tensor.requires_grad for tensor in tensors)
+        is_complex = layouts[0].dtype.is_complex or any(tensor.is_complex() for tensor in tensors)
+        if is_complex and (in_place or not rule.takes_complex):
+            raise Unsupported("it has no forward rule for complex numbers")
         values = self._apply_rule(rule, operation.functional, args, kwargs, layouts[0].dtype, follows)
-        if follows and layouts[0].dtype != program.dtype:
+        if follows and layouts[0].dtype not in (program.dtype, program.dtype.to_complex()):
             raise Unsupported("it changes the dtype")
         for value, layout in zip(values, layouts, strict=True):
             if isinstance(value, Value) and (
@@ -213,14 +211,21 @@ class Tape(torch_private.DispatchMode):
             value = memory.read(self.program, Layout.of(tensor))
         # However it came to be a leaf, autograd does not look behind it.
         is_cut = tensor.is_leaf and not (tensor is self._input() and tensor.requires_grad)
+        if is_cut and tensor.requires_grad and value.degree:
+            raise Unsupported("it uses a detached tensor that requires grad again")
         return detached(self.program, value) if is_cut else value
 
     def _adopt(self, target: Tensor) -> None:
         """``fn`` assigns into a real tensor, such as ``torch.zeros(N, 3)``. From now on that stands for a value."""
-        base, key = torch_private.base_of(target), _storage_of(target)
-        if key not in self._fresh or base.requires_grad or not base.ndim or len(base) != self.program.rows:
+        program, base, key = self.program, torch_private.base_of(target), _storage_of(target)
+        if (
+            key not in self._fresh
+            or base.requires_grad
+            or not base.ndim
+            or len(base) not in (program.rows, program.points)
+        ):
             raise Unsupported("it writes to a tensor that `fn` did not make with one row for each input row")
-        content = self.program.constant(base.clone(), base.ndim, 0)
+        content = program.constant(base.clone(), base.ndim, 0)
         # The storage is kept, so that no other gets its key.
         self._adopted[key] = Memory(content, Layout.of(base)), base.untyped_storage()
         self.made.append(weakref.ref(base))

@@ -11,6 +11,10 @@ class Unsupported(RuntimeError):
     """The forward rules cannot follow ``fn``. The message says why."""
 
 
+class Singular(Unsupported):
+    """They cannot follow it at these points, which says nothing about the next call."""
+
+
 class Value(NamedTuple):
     """A tensor of the program. In a replay it has the streams as a new first axis, and only a chunk of its rows.
 
@@ -20,6 +24,7 @@ class Value(NamedTuple):
         axis: Where its rows are. That axis may be a multiple of their number, with each row's entries together.
         degree: Its degree as a polynomial in the input. At 0 it has only one stream.
         has_gradient: Whether autograd would follow it.
+        laps: How often ``axis`` runs through all rows. It is ``L`` after ``(L, N, E)`` is viewed as ``(L * N, E)``.
     """
 
     slot: int
@@ -28,3 +33,4 @@ class Value(NamedTuple):
     dtype: torch.dtype
     degree: float
     has_gradient: bool
+    laps: int = 1

@@ -1,16 +1,18 @@
 """Derivatives by nested autograd: for few rows, and for functions that the forward rules do not cover."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lightning_inputgrad._utils.graph import nodes_behind, tied, without_autocast
-from lightning_inputgrad.ops._checks import check_output, check_square
-from lightning_inputgrad.ops._protocol import Directions, Engine
+from lightning_inputgrad._utils.graph import nodes_behind, tied
+from lightning_inputgrad.ops._checks import check_square
+from lightning_inputgrad.ops._coupling import has_entries, some_points, uneven_weights
+from lightning_inputgrad.ops._protocol import Directions, Engine, columns_of
+from lightning_inputgrad.ops._reverse.inspection import Inspection, stored_slopes
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
@@ -18,63 +20,84 @@ from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 Direction = int | Tensor
 
 
-class ReversePass(Engine):
-    """One call of ``fn``, and one operator on it. Needs grad mode on."""
+# Small backward passes spend their time in overhead, which they share if they run as one batch. That makes the
+# Hessian of a molecule four times as fast.
+_FEWEST_BATCHED, _MOST_BATCHED, _MOST_BATCHED_POINTS, _BATCHED_ENTRIES = 8, 128, 64, 2**15
 
-    def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool) -> None:
+
+class ReversePass(Engine):
+    """One call of ``fn``, and one operator on it. Needs grad mode on.
+
+    Attributes:
+        findings: If it ``inspects`` that call, what is wrong with it.
+        hiding: The kinds of custom node that are known to hide their slope from the graph.
+    """
+
+    def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool, inspects: bool) -> None:
+        self._fn = fn
         self._keep_graph = allow_graph and x.requires_grad
         # A tensor of our own, so that `x` stays unmarked and counts as a constant where `fn` closes over it.
         if self._keep_graph:
             self._x = x.view_as(x)
         else:
             self._x = (x.clone() if x.is_inference() else x).detach().requires_grad_(True)
-        with SafeKernels(self._x):
+        inspection = Inspection(self._x) if inspects else None
+        with SafeKernels(self._x), inspection or nullcontext():
             self._value = fn(self._x)
-        check_output(self._value, x)
+        self.findings = inspection.findings(self._value) if inspection else []
+        self.hiding: set[type] = set()
         # Each complex column becomes two real ones.
         self._y = torch.view_as_real(self._value.resolve_conj()).flatten(1) if self._value.is_complex() else self._value
         nodes = list(nodes_behind(self._y))
         self._custom_nodes = [node for node in nodes if isinstance(node, BackwardCFunction)]
+        self._can_batch = not self._custom_nodes and 0 < len(x) <= _MOST_BATCHED_POINTS and type(self._x) is Tensor
         if allow_graph and not self._keep_graph:
             leaves = [self._y] if self._y.is_leaf else (node.variable for node in nodes if hasattr(node, "variable"))
             self._keep_graph = any(leaf.requires_grad and leaf is not self._x for leaf in leaves)
 
+    def couples_points(self) -> bool:
+        if len(self._x) < 2 or not self._y.requires_grad:
+            return False
+        moved = some_points(self._x)
+        with suppress(RuntimeError):  # a custom function may allow only one backward pass
+            seed = moved * uneven_weights(self._y)
+            (gradient,) = torch.autograd.grad(self._y, self._x, seed, retain_graph=True, allow_unused=True)
+            return gradient is not None and has_entries(gradient * ~moved)
+        return False
+
+    def find_stored_slopes(self) -> set[type]:
+        with suppress(RuntimeError):
+            return stored_slopes(self._fn, self._x, self._value) if self._custom_nodes else set()
+        return set()
+
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-        with without_autocast(self._x.device):
-            slopes = list(self._slopes(again=True))
-            traces = [self._trace(slope, dims) for slope in slopes]
-            return self._plain_value(), *self._finish(_stacked(slopes), _stacked(traces))  # type: ignore[return-value]
+        slopes = list(self._slopes(again=True))
+        traces = [self._trace(slope, dims) for slope in slopes]
+        return self._plain_value(), *self._finish(_stacked(slopes), _stacked(traces))  # type: ignore[return-value]
 
     def laplacian(self, along: Directions) -> Tensor:
-        with without_autocast(self._x.device):
-            return self._finish(_stacked([self._trace(slope, along) for slope in self._slopes(again=True)]))[0]
+        return self._finish(_stacked([self._trace(slope, along) for slope in self._slopes(again=True)]))[0]
 
-    def divergence(self, along: Directions) -> Tensor:
-        check_square(self._value.shape[1], self._x)
+    def divergence(self, along: Directions, dims: Sequence[int]) -> Tensor:
+        check_square(self._value.shape[1], dims)
         parts = (self._y[:, 0::2], self._y[:, 1::2]) if self._value.is_complex() else (self._y,)
-        with without_autocast(self._x.device), self._guarded(self._keep_graph):
-            return self._finish(_stacked([self._trace(part, along) for part in parts]))[0].squeeze(1)
+        with self._guarded(self._keep_graph):
+            return self._finish(_stacked([self._trace(part, along, dims) for part in parts]))[0].squeeze(1)
 
     def jacobian(self) -> Tensor:
-        with without_autocast(self._x.device):
-            return self._finish(_stacked(list(self._slopes(again=False))))[0]
+        with self._guarded(self._keep_graph):
+            return self._finish(self._jacobian_of(self._y))[0]
 
     def hessian(self) -> Tensor:
-        columns = range(self._x.shape[1])
-        with without_autocast(self._x.device):
-            slopes = self._slopes(again=True)
-            return self._finish(_stacked([_stacked([self._pull(slope, dim) for dim in columns]) for slope in slopes]))[
-                0
-            ]
+        return self._finish(_stacked([self._jacobian_of(slope) for slope in self._slopes(again=True)]))[0]
 
     def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
         passes, by_output = backward_passes(tuple(wanted)), []
-        with without_autocast(self._x.device):
-            for slope in self._slopes(again=len(passes) > 1) if passes else ():
-                gradients: dict[tuple[int, ...], Tensor] = {(): slope}
-                for prefix, again in passes[1:]:
-                    gradients[prefix] = self._pull(gradients[prefix[:-1]], prefix[-1], again)
-                by_output.append([gradients[index[:-1]].narrow(1, index[-1], 1) for index in wanted if index])
+        for slope in self._slopes(again=len(passes) > 1) if passes else ():
+            gradients: dict[tuple[int, ...], Tensor] = {(): slope}
+            for prefix, again in passes[1:]:
+                gradients[prefix] = self._pull(gradients[prefix[:-1]], prefix[-1], again)
+            by_output.append([gradients[index[:-1]].narrow(1, index[-1], 1) for index in wanted if index])
         joined = (
             by_output[0] if len(by_output) == 1 else [torch.cat(columns, 1) for columns in zip(*by_output, strict=True)]
         )
@@ -86,7 +109,7 @@ class ReversePass(Engine):
 
     def _guarded(self, is_differentiated_again: bool) -> AbstractContextManager:
         is_needed = is_differentiated_again and self._custom_nodes
-        return refusing_opaque(self._custom_nodes, self._y, self._x) if is_needed else nullcontext()
+        return refusing_opaque(self._custom_nodes, self._y, self._x, self.hiding) if is_needed else nullcontext()
 
     def _slopes(self, again: bool) -> Iterator[Tensor]:
         """The gradient of each output column. ``again`` if it will be differentiated."""
@@ -95,11 +118,47 @@ class ReversePass(Engine):
                 slope = self._pull(self._y, column, again)
             yield slope
 
-    def _trace(self, matrix: Tensor, along: Directions) -> Tensor:
-        """The sum of ``v . J v`` over the directions, for the Jacobian ``J`` of ``matrix``."""
+    def _jacobian_of(self, matrix: Tensor) -> Tensor:
+        return torch.cat([block for _, block in self._rows_of_jacobian(matrix, range(matrix.shape[1]))], 1)
+
+    def _trace(self, matrix: Tensor, along: Directions, dims: Sequence[int] | None = None) -> Tensor:
+        """The sum of ``v[dims] . J v`` over the directions, for the Jacobian ``J`` of ``matrix``."""
         if isinstance(along, Tensor):
-            return reduce(torch.add, ((self._pull(matrix, vector) * vector).sum(1) for vector in along))
-        return reduce(torch.add, (self._pull(matrix, dim)[:, dim] for dim in along))
+            seeds = along if dims is None else columns_of(along, dims)
+            pairs = zip(seeds, along, strict=True)
+            return reduce(torch.add, ((self._pull(matrix, seed) * vector).sum(1) for seed, vector in pairs))
+        blocks = self._rows_of_jacobian(matrix, along if dims is None else range(len(dims)))
+        diagonals = (
+            columns_of(block, along[start : start + block.shape[1]]).diagonal(dim1=1, dim2=2).sum(1)
+            if block.shape[1] > 1
+            else block[:, 0, along[start]]
+            for start, block in blocks
+        )
+        return reduce(torch.add, diagonals)
+
+    def _rows_of_jacobian(self, matrix: Tensor, columns: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+        """The gradients of those columns in ``(N, k, D)`` blocks, each with its position among them."""
+        size = min(_MOST_BATCHED, _BATCHED_ENTRIES // max(self._x.numel(), 1))
+        start = 0
+        while start < len(columns):
+            batch = columns[start : start + size]
+            block = self._pull_batch(matrix, batch) if self._can_batch and len(batch) >= _FEWEST_BATCHED else None
+            if block is None:
+                block = self._pull(matrix, columns[start]).unsqueeze(1)
+            yield start, block
+            start += block.shape[1]
+
+    def _pull_batch(self, matrix: Tensor, columns: Sequence[int]) -> Tensor | None:
+        everyone = torch.arange(matrix.shape[1], device=matrix.device)
+        seeds = (columns_of(everyone, columns)[:, None, None] == everyone).to(matrix.dtype).expand(-1, *matrix.shape)
+        try:
+            (gradients,) = torch.autograd.grad(
+                matrix, self._x, seeds, retain_graph=True, create_graph=self._keep_graph, is_grads_batched=True
+            )
+        except RuntimeError:  # an operation or a hook that cannot be batched, or a constant matrix
+            self._can_batch = False
+            return None
+        return gradients.transpose(0, 1)
 
     def _pull(self, matrix: Tensor, direction: Direction, again: bool = False) -> Tensor:
         gradient = None

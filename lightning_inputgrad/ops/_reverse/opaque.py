@@ -3,7 +3,7 @@
 Their gradient looks like a constant, so its derivative would silently come out as zero.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,13 +18,18 @@ Gradients = tuple[Tensor | None, ...]
 
 
 @contextmanager
-def refusing_opaque(nodes: Iterable[Any], y: Tensor, x: Tensor) -> Iterator[None]:
-    """Make what such ``nodes`` return inside the block raise when it is differentiated."""
+def refusing_opaque(nodes: Iterable[Any], y: Tensor, x: Tensor, hiding: Container[type] = ()) -> Iterator[None]:
+    """Make what such ``nodes`` return inside the block raise when it is differentiated.
+
+    ``hiding`` are the kinds of node that seem to record a graph, but are known to leave their slope out of it.
+    """
     with ExitStack() as hooks:
         for node in nodes:
             if isinstance(node, BackwardCFunction):
                 hooks.enter_context(node.register_prehook(partial(_make_traceable, x)))
-                hooks.enter_context(node.register_hook(partial(_refuse_untraced, type(node).__name__, y)))
+                hooks.enter_context(
+                    node.register_hook(partial(_refuse_untraced, type(node).__name__, type(node) in hiding, y))
+                )
         yield
 
 
@@ -33,11 +38,13 @@ def _make_traceable(x: Tensor, incoming: Gradients) -> Gradients:
     return tuple(None if gradient is None else tied(x, x, gradient)[0] for gradient in incoming)
 
 
-def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradients) -> Gradients:
+def _refuse_untraced(name: str, hides: bool, y: Tensor, outgoing: Gradients, incoming: Gradients) -> Gradients:
     sources = {gradient.grad_fn for gradient in incoming if gradient is not None}
     has_unused_output = any(gradient is None for gradient in incoming)
 
     def checked(gradient: Tensor | None) -> Tensor | None:
+        if hides:
+            return refusing_derivative(_stored_slope(name), gradient, y)
         if gradient is None or (name != torch_private.COMPILED_NODE and not sources.isdisjoint(nodes_behind(gradient))):
             return gradient
         if has_unused_output and not gradient.any():  # torch made up these zeros, without a graph
@@ -45,3 +52,10 @@ def _refuse_untraced(name: str, y: Tensor, outgoing: Gradients, incoming: Gradie
         return refusing_derivative(no_second_derivative(name), gradient, y)
 
     return tuple(map(checked, outgoing)) if sources else outgoing
+
+
+def _stored_slope(name: str) -> str:
+    return (
+        f"There is no second derivative through {name}, which multiplies by a slope that has no graph. Save the input "
+        "with `ctx.save_for_backward`, and compute the slope from it in `backward`, in torch operations."
+    )

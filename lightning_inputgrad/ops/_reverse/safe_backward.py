@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad.ops._written_out import affine, per_channel, standardized, widened
+from lightning_inputgrad.ops._written_out import affine, cdist, pdist, per_channel, standardized, widened
 
 
 def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
@@ -39,6 +39,16 @@ def _redo_attention(node: Any) -> tuple[Tensor, list[Tensor]]:
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale), inputs
 
 
+def _redo_cdist(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = first, second = _aliases(*torch_private.saved(node, "x1", "x2"))
+    return cdist(first, second, *torch_private.saved(node, "p")), inputs
+
+
+def _redo_pdist(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = _aliases(*torch_private.saved(node, "self"))
+    return pdist(inputs[0], *torch_private.saved(node, "p")), inputs
+
+
 def _aliases(*tensors: Any) -> list[Any]:
     # One tensor may be query, key and value at once, and each role needs its own gradient.
     return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
@@ -48,6 +58,8 @@ _REDO = {
     **dict.fromkeys(torch_private.BATCH_NORM_NODES, _redo_batch_norm),
     torch_private.LAYER_NORM_NODE: _redo_layer_norm,
     torch_private.CPU_ATTENTION_NODE: _redo_attention,
+    torch_private.CDIST_NODE: _redo_cdist,
+    torch_private.PDIST_NODE: _redo_pdist,
 }
 
 

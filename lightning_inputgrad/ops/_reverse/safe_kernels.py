@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from lightning_inputgrad._utils.containers import tensors_in
+from lightning_inputgrad._utils.containers import map_tensors, tensors_in
 from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, nodes_behind
 from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
 
 
 class SafeKernels(TorchFunctionMode):
-    """Makes what runs inside the block differentiable by ``x`` to any order, row by row, or says why it is not."""
+    """Makes what runs inside the block differentiable to any order. Given ``x``, it also objects to what cannot be."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor | None) -> None:
         super().__init__()
         self._x = x
 
@@ -34,12 +34,17 @@ class SafeKernels(TorchFunctionMode):
             return _in_place_of(func, _written_out.layer_norm, args, kwargs)
         if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
             return _in_place_of(func, _written_out.instance_norm, args, kwargs)
+        if func in _DISTANCES and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+            func(*map_tensors(args, _first_rows), **map_tensors(kwargs, _first_rows))  # torch's own checks
+            return _in_place_of(func, _DISTANCES[func], args, kwargs)
+        if self._x is None:
+            return func(*args, **kwargs)
         if (func is F.batch_norm and kwargs["training"]) or func is torch.batch_norm_stats:
             raise ValueError(
                 "`fn` uses batch norm in training mode, which mixes rows, so a row has no derivative of its own. "
                 "Put the layer in eval mode with running statistics, or use layer norm."
             )
-        if func in _BACKWARD_PASSES and not kwargs.get("create_graph") and self._depends_on_x(args[0]):
+        if func in _BACKWARD_PASSES and not kwargs.get("create_graph") and depends_on(args[0], self._x):
             warnings.warn(
                 "`fn` takes a derivative of its input without `create_graph=True`. That derivative counts as a "
                 "constant, so the result lacks its terms. Pass `create_graph=True` there, or use `ops.grad`.",
@@ -47,13 +52,20 @@ class SafeKernels(TorchFunctionMode):
             )
         return func(*args, **kwargs)
 
-    def _depends_on_x(self, outputs: Any) -> bool:
-        return get_gradient_edge(self._x).node in nodes_behind(*tensors_in(outputs))
+
+def depends_on(outputs: Any, x: Tensor) -> bool:
+    tensors = list(tensors_in(outputs))
+    return any(tensor is x for tensor in tensors) or get_gradient_edge(x).node in nodes_behind(*tensors)
+
+
+def _first_rows(points: Tensor) -> Tensor:
+    return points.detach()[..., :1, :] if points.ndim > 1 else points.detach()
 
 
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _NORMS = (F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats)
-_WATCHED = {*_BACKWARD_PASSES, *_NORMS, *RNN_KERNELS}
+_DISTANCES: dict[Any, Callable[..., Tensor]] = {torch.cdist: _written_out.cdist, F.pdist: _written_out.pdist}
+_WATCHED = {*_DISTANCES, *_BACKWARD_PASSES, *_NORMS, *RNN_KERNELS}
 
 
 def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:

@@ -4,7 +4,16 @@ from dataclasses import replace
 from functools import cache
 
 from lightning_inputgrad._upstream.torch_private import Operation
-from lightning_inputgrad.ops._forward.rules import arithmetic, composite, generic, rearranging  # noqa: F401
+from lightning_inputgrad.ops._forward.rules import (  # noqa: F401
+    arithmetic,
+    complex_numbers,
+    composite,
+    generic,
+    lookups,
+    matrices,
+    rearranging,
+    windows,
+)
 from lightning_inputgrad.ops._forward.rules.registry import RULES, Rule
 
 

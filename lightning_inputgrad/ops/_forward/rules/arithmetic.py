@@ -20,27 +20,36 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     as_float,
     detached,
     inner_axis,
+    laps_of,
     plain,
+    promoted,
     reshaped,
     with_same_streams,
 )
-from lightning_inputgrad.ops._forward.rules.registry import primitive, register
+from lightning_inputgrad.ops._forward.rules.registry import Rule, primitive, register
 from lightning_inputgrad.ops._forward.values import Unsupported, Value
 
 
-def pointwise(program: Program, value: Value, function: slopes.Slopes, can_fuse: bool = False) -> Value:
-    return program.add(steps.Pointwise(function, can_fuse), [value], value.shape, value.axis)
+def pointwise(program: Program, value: Value, function: slopes.Slopes) -> Value:
+    return program.add(steps.Pointwise(function), [value], value.shape, value.axis)
 
 
 def _written_out(
     function: Callable[..., list[Tensor]], program: Program, value: Value, *args: Any, **kwargs: Any
 ) -> Value:
-    return pointwise(program, value, slopes.with_options(function, *args, **kwargs), can_fuse=True)
+    step = steps.Pointwise(slopes.with_options(function, *args, **kwargs), can_fuse=not value.dtype.is_complex)
+    if function is slopes.softplus:
+        step.before_sums = slopes.with_options(slopes.softplus_without_denormals, *args, **kwargs)
+    return program.add(step, [value], value.shape, value.axis)
+
+
+def _magnitude(z: Tensor) -> Any:
+    return (z.real.square() + z.imag.square()).sqrt() if z.is_complex() else NotImplemented
 
 
 def _binary(program: Program, step: steps.Step, a: Operand, b: Operand) -> Value:
     values, shape, axis = aligned(program, (a, b))
-    return program.add(step, [as_float(program, value) for value in values], shape, axis)
+    return program.add(step, promoted(program, values), shape, axis)
 
 
 def _comes_first(a: Operand, b: Operand) -> bool:
@@ -91,6 +100,8 @@ def _power(program: Program, base: Operand, exponent: Operand) -> Value:
             raise Unsupported("its base is not positive")
         return pointwise(program, multiply(program, exponent, math.log(base)), slopes.EXP)
     (base, exponent), _, _ = aligned(program, (base, exponent))
+    if base.dtype.is_complex or exponent.dtype.is_complex:
+        raise Unsupported("it is a complex power")
     base, exponent = as_float(program, base), as_float(program, exponent)
     if exponent.has_gradient:
         return pointwise(program, multiply(program, exponent, _log(program, base)), slopes.EXP)
@@ -109,7 +120,8 @@ def _log(program: Program, value: Value, shift: float = 0) -> Value:
 
 def _where(program: Program, mask: Operand, a: Operand, b: Operand) -> Value:
     (condition, *choices), shape, axis = aligned(program, (mask, a, b))
-    return program.add(steps.Where(), [condition, *with_same_streams(program, choices, program.dtype)], shape, axis)
+    program.has_poles = True
+    return program.add(steps.Where(), [condition, *with_same_streams(program, promoted(program, choices))], shape, axis)
 
 
 def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
@@ -123,7 +135,9 @@ def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     if others or not (is_batched or (not is_pair and axis == ndim - (2 if isinstance(a, Value) else 1))):
         raise Unsupported("it works across rows")
     factors = [
-        factor if isinstance(factor, Value) else program.constant(factor, ndim, 0 if is_batched else None)
+        factor
+        if isinstance(factor, Value)
+        else program.constant(factor, ndim, 0 if is_batched else None, laps_of((a, b)))
         for factor in (a, b)
     ]
     return program.add(steps.Linear() if ndim == 2 and axis == 0 else steps.MatrixProduct(), factors, shape, axis)
@@ -180,28 +194,32 @@ def _position(function: Any, program: Program, value: Value, dim: int | None = N
 
 register(
     {
-        **{name: primitive(partial(_written_out, function)) for name, function in slopes.WRITTEN_OUT.items()},
-        "add": primitive(add),
-        "addmm": primitive(_addmm),
+        **{
+            name: primitive(partial(_written_out, function), takes_complex=name in slopes.HOLOMORPHIC)
+            for name, function in slopes.WRITTEN_OUT.items()
+        },
+        "abs": Rule(_magnitude, partial(_written_out, slopes.WRITTEN_OUT["abs"]), takes_complex=True),
+        "add": primitive(add, takes_complex=True),
+        "addmm": primitive(_addmm, takes_complex=True),
         "amax": primitive(partial(_extreme, torch.amax)),
         "amin": primitive(partial(_extreme, torch.amin)),
         "argmax": primitive(partial(_position, torch.argmax)),
         "argmin": primitive(partial(_position, torch.argmin)),
-        "baddbmm": primitive(_addmm),
-        "bmm": primitive(_matmul),
-        "div": primitive(_divide),
-        "log": primitive(_log),
+        "baddbmm": primitive(_addmm, takes_complex=True),
+        "bmm": primitive(_matmul, takes_complex=True),
+        "div": primitive(_divide, takes_complex=True),
+        "log": primitive(_log, takes_complex=True),
         "log1p": primitive(partial(_log, shift=1)),
-        "mm": primitive(_matmul),
-        "mul": primitive(multiply),
-        "neg": primitive(lambda program, value: multiply(program, value, -1)),
-        "pow": primitive(_power),
-        "reciprocal": primitive(lambda program, value: _power(program, value, -1)),
-        "rsqrt": primitive(lambda program, value: _power(program, value, -0.5)),
-        "rsub": primitive(lambda program, a, b, alpha=1: add(program, b, a, -alpha)),
-        "sqrt": primitive(lambda program, value: _power(program, value, 0.5)),
-        "sub": primitive(lambda program, a, b, alpha=1: add(program, a, b, -alpha)),
-        "sum": primitive(_sum),
+        "mm": primitive(_matmul, takes_complex=True),
+        "mul": primitive(multiply, takes_complex=True),
+        "neg": primitive(lambda program, value: multiply(program, value, -1), takes_complex=True),
+        "pow": primitive(_power, takes_complex=True),
+        "reciprocal": primitive(lambda program, value: _power(program, value, -1), takes_complex=True),
+        "rsqrt": primitive(lambda program, value: _power(program, value, -0.5), takes_complex=True),
+        "rsub": primitive(lambda program, a, b, alpha=1: add(program, b, a, -alpha), takes_complex=True),
+        "sqrt": primitive(lambda program, value: _power(program, value, 0.5), takes_complex=True),
+        "sub": primitive(lambda program, a, b, alpha=1: add(program, a, b, -alpha), takes_complex=True),
+        "sum": primitive(_sum, takes_complex=True),
         "where": primitive(_where),
     }
 )

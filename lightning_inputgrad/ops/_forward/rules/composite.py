@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_inputgrad.ops import _written_out
 from lightning_inputgrad.ops._forward.rules.registry import composite, register
 from lightning_inputgrad.ops._forward.values import Unsupported
 
@@ -37,27 +38,38 @@ def _prod(x: Tensor, dim: int = 0, keepdim: bool = False, dtype: Any = None) -> 
     return reduce(torch.mul, x.split(1, dim) if keepdim else x.unbind(dim))
 
 
-def _shifted(x: Tensor, dims: int | list[int]) -> Tensor:
-    return x - x.detach().amax(dims, keepdim=True)
+def _largest(x: Tensor, dims: int | list[int]) -> Tensor:
+    """With its derivatives. Were it a constant, those of a saturated softmax would be huge terms that must cancel."""
+    for dim in [dims] if isinstance(dims, int) else dims:
+        x = x.gather(dim, x.detach().argmax(dim, keepdim=True))
+    return x
 
 
 def _softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
-    weights = _shifted(x, dim).exp()
+    weights = (x - _largest(x, dim)).exp()
     return weights / weights.sum(dim, keepdim=True)
 
 
+def _safe_softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
+    """Zero where all entries are masked."""
+    is_masked = x.detach().amax(dim, keepdim=True) == -math.inf
+    return _softmax(torch.where(is_masked, 0, x), dim) * ~is_masked
+
+
 def _log_softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
-    shifted = _shifted(x, dim)
+    shifted = x - _largest(x, dim)
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
 def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
-    return _shifted(x, dims).exp().sum(dims, keepdim).log() + x.detach().amax(dims, keepdim)
+    largest = _largest(x, dims)
+    result = (x - largest).exp().sum(dims, keepdim=True).log() + largest
+    return result if keepdim else result.squeeze(dims)
 
 
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    top = torch.maximum(a.detach(), b.detach())
-    return ((a - top).exp() + (b - top).exp()).log() + top
+    largest = torch.where(a >= b, a, b)
+    return ((a - largest).exp() + (b - largest).exp()).log() + largest
 
 
 def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -148,12 +160,6 @@ def _extreme(choose: Callable, x: Tensor, dim: int | None = None, keepdim: bool 
     return torch.where(index.to(x.dtype) == positions, x, 0).sum(dim, keepdim), index if keepdim else index.squeeze(dim)
 
 
-def _distances(a: Tensor, b: Tensor) -> Tensor:
-    # From a matrix product, as torch computes them on many rows.
-    squares = a.square().sum(-1, keepdim=True) - 2 * a @ b.mT + b.square().sum(-1).unsqueeze(-2)
-    return squares.clamp_min(0).sqrt()
-
-
 def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
     return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
@@ -170,13 +176,14 @@ def _rrelu(
 register(
     {
         "_prelu_kernel": composite(lambda x, weight: torch.where(x > 0, x, weight * x)),
-        "mv": composite(lambda matrix, vector: (matrix * vector).sum(1)),
-        "_euclidean_dist": composite(_distances),
+        "mv": composite(lambda matrix, vector: (matrix * vector).sum(1), takes_complex=True),
+        "_cdist_forward": composite(_written_out.cdist),
+        "_euclidean_dist": composite(_written_out.cdist),
         "_log_softmax": composite(_log_softmax, is_bounded=True),
         "_native_batch_norm_legit_no_training": composite(
             lambda x, w, b, mean, var, _, eps: _batch_norm(x, w, b, mean, var, False, 0, eps)
         ),
-        "_safe_softmax": composite(_softmax),
+        "_safe_softmax": composite(_safe_softmax, is_bounded=True),
         "_softmax": composite(_softmax, is_bounded=True),
         "addcdiv": composite(lambda x, a, b, value=1: x + value * a / b),
         "addcmul": composite(lambda x, a, b, value=1: x + value * a * b),
@@ -195,12 +202,12 @@ register(
         "log2": composite(lambda x: x.log() / math.log(2)),
         "log_sigmoid_forward": composite(lambda x: (-torch.nn.functional.softplus(-x, threshold=40), x)),
         "logaddexp": composite(_logaddexp),
-        "logsumexp": composite(_logsumexp, is_bounded=True),
+        "logsumexp": composite(_logsumexp),
         "masked_fill": composite(lambda x, mask, value: torch.where(mask, value, x)),
         "max": composite(partial(_extreme, torch.argmax)),
         "maximum": composite(_maximum),
         "min": composite(partial(_extreme, torch.argmin)),
-        "mean": composite(_mean),
+        "mean": composite(_mean, takes_complex=True),
         "minimum": composite(lambda a, b: _maximum(a, b, torch.lt)),
         "native_batch_norm": composite(_batch_norm),
         "native_group_norm": composite(_group_norm, is_bounded=True),
@@ -208,7 +215,9 @@ register(
         "norm": composite(_norm),
         "prod": composite(_prod),
         "rrelu_with_noise": composite(_rrelu, writes_scratch=True),
-        "stack": composite(lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim)),
+        "stack": composite(
+            lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim), takes_complex=True
+        ),
         "std": composite(lambda *args, **kwargs: _var(*args, **kwargs).sqrt()),
         "var": composite(_var),
         "var_mean": composite(

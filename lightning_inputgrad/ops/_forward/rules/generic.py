@@ -40,10 +40,10 @@ def apply(
 
 
 def _check_dtypes(program: Program, operands: list[Any]) -> None:
-    """Constants are kept in the dtype of the input, which must be what torch would compute in."""
+    """Floating-point constants are kept in the dtype of the input, which must be what torch would compute in."""
     has_float = any(isinstance(operand, Value) and operand.dtype == program.dtype for operand in operands)
     for operand in operands:
-        if isinstance(operand, Tensor) and operand.dtype not in (torch.bool, program.dtype):
+        if isinstance(operand, Tensor) and operand.is_floating_point() and operand.dtype != program.dtype:
             is_wider = operand.ndim and torch.promote_types(operand.dtype, program.dtype) != program.dtype
             if is_wider or not has_float:
                 raise Unsupported("it mixes dtypes")

@@ -10,7 +10,7 @@ from lightning_inputgrad.ops._forward import steps
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.values import Shape, Unsupported, Value
 
-Operand = Value | Tensor | float
+Operand = Value | Tensor | complex
 
 
 def inner_axis(value: Value, dim: int) -> int:
@@ -24,10 +24,14 @@ def with_rows_open(shape: Sequence[int], axis: int | None) -> Shape:
     return tuple(-1 if dim == axis else length for dim, length in enumerate(shape))
 
 
-def reshaped(program: Program, value: Value, shape: Sequence[int], axis: int | None) -> Value:
+def reshaped(program: Program, value: Value, shape: Sequence[int], axis: int | None, laps: int | None = None) -> Value:
     if tuple(shape) == value.shape and axis == value.axis:
         return value
-    return program.add(steps.Reshape(with_rows_open(shape, axis)), [value], tuple(shape), axis)
+    return program.add(steps.Reshape(with_rows_open(shape, axis)), [value], tuple(shape), axis, laps)
+
+
+def laps_of(operands: Sequence[Any]) -> int:
+    return next(operand.laps for operand in operands if isinstance(operand, Value) and operand.axis is not None)
 
 
 def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value], Shape, int]:
@@ -45,7 +49,7 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
     values = []
     for operand, padded in zip(operands, shapes, strict=True):
         if not isinstance(operand, Value):
-            values.append(as_constant(program, operand, ndim, axis if padded[axis] > 1 else None))
+            values.append(as_constant(program, operand, ndim, axis if padded[axis] > 1 else None, laps_of(operands)))
         elif axes or (operand.axis is not None and padded[axis] != shape[axis]):
             raise Unsupported("it broadcasts across rows")
         else:
@@ -53,10 +57,11 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
     return values, shape, axis
 
 
-def as_constant(program: Program, operand: Any, ndim: int, axis: int | None) -> Value:
+def as_constant(program: Program, operand: Any, ndim: int, axis: int | None, laps: int) -> Value:
     if not isinstance(operand, Tensor):
-        operand = torch.full((), operand, dtype=program.dtype, device=program.device)
-    return program.constant(operand, ndim, axis)
+        dtype = program.dtype.to_complex() if isinstance(operand, complex) else program.dtype
+        operand = torch.full((), operand, dtype=dtype, device=program.device)
+    return program.constant(operand, ndim, axis, laps)
 
 
 def plain(program: Program, function: Callable[..., Tensor], dtype: torch.dtype, *operands: Operand) -> Value:
@@ -71,14 +76,25 @@ def detached(program: Program, value: Value) -> Value:
 
 
 def as_float(program: Program, value: Value) -> Value:
-    if value.dtype == program.dtype:
+    if value.dtype == program.dtype or value.dtype.is_complex:
         return value
     dtype = program.dtype
     return program.add(steps.Plain(lambda tensor: tensor.to(dtype), dtype), [value], value.shape, value.axis)
 
 
-def with_same_streams(program: Program, values: Sequence[Value], dtype: torch.dtype) -> list[Value]:
-    values = [as_float(program, value) if dtype == program.dtype else value for value in values]
+def as_complex(program: Program, value: Value) -> Value:
+    if value.dtype.is_complex:
+        return value
+    return program.add(steps.ToComplex(), [as_float(program, value)], value.shape, value.axis)
+
+
+def promoted(program: Program, values: Sequence[Value]) -> list[Value]:
+    """In the program's dtype, or in its complex one if any of them is complex."""
+    convert = as_complex if any(value.dtype.is_complex for value in values) else as_float
+    return [convert(program, value) for value in values]
+
+
+def with_same_streams(program: Program, values: list[Value]) -> list[Value]:
     if not any(value.degree for value in values):
         return values
     return [value if value.degree else program.add(steps.Lift(), [value], value.shape, value.axis) for value in values]

@@ -14,8 +14,10 @@ from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
     aligned,
+    as_complex,
     as_float,
     inner_axis,
+    promoted,
     reshaped,
     with_rows_open,
     with_same_streams,
@@ -31,17 +33,23 @@ def _same(program: Program, value: Value, **_: Any) -> Value:
 
 
 def _cast(program: Program, value: Value, dtype: torch.dtype | None = None, **_: Any) -> Value:
-    if dtype in (None, value.dtype):
+    if dtype is None or dtype == value.dtype:
         return value
+    if value.dtype.is_complex:
+        raise Unsupported("it casts complex numbers")
+    if dtype.is_complex:
+        return as_complex(program, value)
     return program.add(steps.Plain(lambda tensor: tensor.to(dtype), dtype), [value], value.shape, value.axis)
 
 
 def view(program: Program, value: Value, shape: Sequence[int]) -> Value:
     shape = [math.prod(value.shape) // -math.prod(shape) if length == -1 else length for length in shape]
-    before = math.prod(value.shape[: value.axis])
-    for axis, length in enumerate(shape):
-        if math.prod(shape[:axis]) == before and length % program.rows == 0:
-            return reshaped(program, value, shape, axis)
+    # How often the flattened tensor runs through all rows. An axis may take some of that, but not split the rows.
+    passes = math.prod(value.shape[: value.axis]) * value.laps
+    for axis, length in sorted(enumerate(shape), key=lambda entry: math.prod(shape[: entry[0]]) != passes):
+        laps, rest = divmod(passes, math.prod(shape[:axis]))
+        if laps and not rest and length % (laps * program.rows) == 0:
+            return reshaped(program, value, shape, axis, laps)
     raise Unsupported("it mixes the rows with another dimension")
 
 
@@ -110,12 +118,15 @@ def join(program: Program, operands: Sequence[Value | Tensor], dim: int = 0) -> 
     first = next(operand for operand in operands if isinstance(operand, Value))
     dim, ndim = inner_axis(first, dim), len(first.shape)
     parts = [part for part in operands if math.prod(part.shape)]
-    values = [part if isinstance(part, Value) else program.constant(part, ndim, first.axis) for part in parts]
+    values = [
+        part if isinstance(part, Value) else program.constant(part, ndim, first.axis, first.laps) for part in parts
+    ]
     if any(value.axis != first.axis for value in values):
         raise Unsupported("it joins rows with another dimension")
     shape = (*first.shape[:dim], sum(value.shape[dim] for value in values), *first.shape[dim + 1 :])
-    dtype = program.dtype if any(value.dtype == program.dtype for value in values) else first.dtype
-    return program.add(steps.Join(dim + 1), with_same_streams(program, values, dtype), shape, first.axis)
+    if any(value.dtype.is_floating_point or value.dtype.is_complex for value in values):
+        values = promoted(program, values)
+    return program.add(steps.Join(dim + 1), with_same_streams(program, values), shape, first.axis)
 
 
 def _copy(program: Program, target: Value, source: Operand, non_blocking: bool = False) -> Value:
@@ -153,7 +164,7 @@ def _moved(program: Program, value: Value, dims: Sequence[int], move: Callable, 
     return gather(program, flat, index[0])
 
 
-def _moving(operation: Any, dims_of: Callable[..., Sequence[int]], filler: float | None = None) -> Callable[..., Value]:
+def moving(operation: Any, dims_of: Callable[..., Sequence[int]], filler: float | None = None) -> Callable[..., Value]:
     def rule(program: Program, value: Any, *args: Any) -> Value:
         flat = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
         if not isinstance(value, Value) or any(isinstance(item, Value) for item in flat):
@@ -195,46 +206,43 @@ def _diag_embed_dims(offset: int = 0, *dims: int) -> list[int]:
 
 register(
     {
-        "_to_copy": primitive(_cast),
-        "_unsafe_view": primitive(view, is_view=True),
-        "alias": primitive(_same),
-        "cat": primitive(join),
-        "clone": primitive(_same, is_copy=True),
+        "_to_copy": primitive(_cast, takes_complex=True),
+        "_unsafe_view": primitive(view, is_view=True, takes_complex=True),
+        "alias": primitive(_same, takes_complex=True),
+        "cat": primitive(join, takes_complex=True),
+        "clone": primitive(_same, is_copy=True, takes_complex=True),
         "constant_pad_nd": primitive(_pad),
         "copy": primitive(_copy, is_copy=True),
-        "diag_embed": primitive(_moving(_ATEN.diag_embed, _diag_embed_dims, 0)),
-        "diagonal": primitive(_moving(_ATEN.diagonal, lambda offset=0, one=0, other=1: [one, other])),
-        "expand": primitive(expand),
+        "diag_embed": primitive(moving(_ATEN.diag_embed, _diag_embed_dims, 0)),
+        "diagonal": primitive(moving(_ATEN.diagonal, lambda offset=0, one=0, other=1: [one, other])),
+        "expand": primitive(expand, takes_complex=True),
         "fill": primitive(_copy),
-        "flip": primitive(_moving(_ATEN.flip, list)),
-        "index": primitive(
-            _moving(_ATEN.index.Tensor, lambda indices: [dim for dim, index in enumerate(indices) if index is not None])
-        ),
-        "index_select": primitive(_moving(_ATEN.index_select, lambda dim, index: [dim])),
-        "permute": primitive(_permute),
-        "repeat": primitive(_repeat),
-        "roll": primitive(_moving(_ATEN.roll, lambda shifts, dims=(): dims or [0])),
-        "select": primitive(_select),
-        "slice": primitive(_slice),
-        "split": primitive(_split, returns_list=True),
-        "split_with_sizes": primitive(_split, returns_list=True),
-        "squeeze": primitive(_squeeze),
-        "t": primitive(_transpose),
-        "transpose": primitive(_transpose),
-        "tril": primitive(_moving(_ATEN.tril, lambda diagonal=0: [-2, -1], 0)),
-        "triu": primitive(_moving(_ATEN.triu, lambda diagonal=0: [-2, -1], 0)),
+        "flip": primitive(moving(_ATEN.flip, list), takes_complex=True),
+        "permute": primitive(_permute, takes_complex=True),
+        "repeat": primitive(_repeat, takes_complex=True),
+        "roll": primitive(moving(_ATEN.roll, lambda shifts, dims=(): dims or [0])),
+        "select": primitive(_select, takes_complex=True),
+        "slice": primitive(_slice, takes_complex=True),
+        "split": primitive(_split, returns_list=True, takes_complex=True),
+        "split_with_sizes": primitive(_split, returns_list=True, takes_complex=True),
+        "squeeze": primitive(_squeeze, takes_complex=True),
+        "t": primitive(_transpose, takes_complex=True),
+        "transpose": primitive(_transpose, takes_complex=True),
+        "tril": primitive(moving(_ATEN.tril, lambda diagonal=0: [-2, -1], 0)),
+        "triu": primitive(moving(_ATEN.triu, lambda diagonal=0: [-2, -1], 0)),
         "unbind": primitive(
             lambda program, value, dim=0: [
                 _select(program, value, dim, index) for index in range(value.shape[inner_axis(value, dim)])
             ],
             returns_list=True,
+            takes_complex=True,
         ),
-        "unsafe_split": primitive(_split, is_view=True, returns_list=True),
-        "unsqueeze": primitive(_unsqueeze),
-        "view": primitive(view),
+        "unsafe_split": primitive(_split, is_view=True, returns_list=True, takes_complex=True),
+        "unsqueeze": primitive(_unsqueeze, takes_complex=True),
+        "view": primitive(view, takes_complex=True),
         "zero": primitive(lambda program, value: _copy(program, value, 0)),
         **{
-            name: primitive(_moving(partial(_pad_from_inside, getattr(_ATEN, name)), _padded_dims))
+            name: primitive(moving(partial(_pad_from_inside, getattr(_ATEN, name)), _padded_dims))
             for name in (f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2))
         },
     }

@@ -20,6 +20,7 @@ class Rule:
         is_copy: Torch tags it as pointwise, but it may change the layout.
         is_view: Its result shares memory with its argument, although its schema does not say so.
         returns_list: It returns a list, even one of a single tensor.
+        takes_complex: It holds for complex numbers too.
         writes_scratch: It writes to a later argument, which nothing reads.
     """
 
@@ -31,6 +32,7 @@ class Rule:
     is_copy: bool = False
     is_view: bool = False
     returns_list: bool = False
+    takes_complex: bool = False
     writes_scratch: bool = False
 
 

@@ -1,0 +1,35 @@
+"""Rules that lead into complex numbers and out of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.rules.registry import composite, primitive, register
+from lightning_inputgrad.ops._forward.values import Value
+
+
+def _parts(program: Program, value: Value) -> Value:
+    return program.add(steps.ToParts(), [value], (*value.shape, 2), value.axis)
+
+
+def _conjugate(program: Program, value: Value) -> Value:
+    return program.add(steps.Conjugate(), [value], value.shape, value.axis)
+
+
+def _angle(z: Tensor) -> Any:
+    return torch.atan2(z.imag, z.real) if z.is_complex() else NotImplemented
+
+
+register(
+    {
+        "_conj": primitive(_conjugate, takes_complex=True),
+        "angle": composite(_angle, takes_complex=True),
+        "complex": composite(lambda real, imaginary: real + 1j * imaginary, takes_complex=True),
+        "polar": composite(lambda length, angle: length * (1j * angle).exp(), takes_complex=True),
+        "view_as_complex": composite(lambda parts: parts[..., 0] + 1j * parts[..., 1], takes_complex=True),
+        "view_as_real": primitive(_parts, takes_complex=True),
+    }
+)

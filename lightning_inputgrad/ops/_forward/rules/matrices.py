@@ -1,0 +1,123 @@
+"""Rules for the inverse and the determinant of a matrix at each point, and for what follows from them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._forward import jets, steps
+from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.rules.operands import inner_axis
+from lightning_inputgrad.ops._forward.rules.registry import composite, primitive, register
+from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Gradients, Setting, Trace
+from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
+from lightning_inputgrad.ops._forward.values import Value
+
+
+def _inverse(streams: Streams, a: Tensor, highest: int) -> Tensor:
+    """The jet of ``B = inv(A)`` up to that order. Each derivative of ``A B = I`` gives the next one of ``B``."""
+    first = torch.linalg.inv_ex(a[0])[0]
+    slopes = streams.orders.count(1) if highest else 0
+    parts = [first, *-(first @ a[1 : 1 + slopes] @ first)]
+    for terms, order in zip(streams.leibniz[len(parts) :], streams.orders[len(parts) :], strict=True):
+        if order <= highest:
+            parts.append(-first @ sum(weight * a[left] @ parts[right] for weight, left, right in terms if left))
+    return torch.stack(parts)
+
+
+def _streams_of(setting: Setting, jet: Tensor) -> Streams:
+    return setting.streams if len(jet) > 1 else VALUE_ONLY
+
+
+class Inverse(steps.Nonlinear):
+    def keeps(self, wanted: Flags) -> Sequence[int]:
+        return [RESULT]
+
+    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+        streams = _streams_of(setting, operands[0])
+        return _inverse(streams, operands[0], streams.order)
+
+    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+        # dB = -B dA B, as a product of jets.
+        for multiply in (lambda part, b: b.mT @ part, lambda part, b: part @ b.mT):
+            gradient = jets.product_adjoint(setting.streams, multiply, gradient, trace.kept[RESULT])
+        return [gradient.neg_()]
+
+
+class LogDeterminant(steps.Nonlinear):
+    """Of the absolute value. Jacobi's formula gives its change as ``trace(inv(A) dA)``."""
+
+    def keeps(self, wanted: Flags) -> Sequence[int]:
+        return [0]
+
+    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+        (a,) = operands
+        streams = _streams_of(setting, a)
+        transposed = _inverse(streams, a, max(streams.order - 1, 0)).mT
+        # Multiplying each stream by its order obeys the product rule, so it can stand for the `d` of the formula.
+        products = transposed[0] * a[1:]
+        for stream, terms in enumerate(streams.leibniz):
+            for weight, left, right in terms[1:-1]:
+                share = streams.orders[right] / streams.orders[stream]
+                products[stream - 1].addcmul_(transposed[left], a[right], value=weight * share)
+        return torch.cat([torch.linalg.slogdet(a[:1])[1], products.sum((-2, -1))])
+
+    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+        streams = _streams_of(setting, gradient)
+        transposed = _inverse(streams, trace.kept[0], streams.order).mT
+        return [jets.product_adjoint(streams, torch.mul, gradient[..., None, None], transposed)]
+
+
+def _check_matrices(program: Program, matrices: Value) -> None:
+    inner_axis(matrices, -1)
+    inner_axis(matrices, -2)
+    program.has_poles = True
+
+
+def _unused(like: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Stands for the factors that torch returns for its own backward pass, or for its error code.
+
+    A singular matrix gives infinities here, so autograd takes over, and raises if torch would.
+    """
+    return torch.zeros(shape, dtype=dtype, device=like.device)
+
+
+def _factors(like: Any, shape: Sequence[int]) -> list[Tensor]:
+    return [_unused(like, shape, like.dtype), _unused(like, shape[:-1], torch.int32)]
+
+
+def _inv(program: Program, a: Value, check_errors: bool = False) -> list[Any]:
+    _check_matrices(program, a)
+    return [program.add(Inverse(), [a], a.shape, a.axis), _unused(program, a.shape[:-2], torch.int32)]
+
+
+def _slogdet(program: Program, a: Value) -> list[Any]:
+    _check_matrices(program, a)
+    sign = steps.Plain(lambda matrices: torch.linalg.slogdet(matrices)[0], a.dtype)
+    results = [program.add(step, [a], a.shape[:-2], a.axis) for step in (sign, LogDeterminant())]
+    return [*results, *_factors(program, a.shape)]
+
+
+def _det(a: Tensor) -> tuple[Tensor, ...]:
+    sign, logarithm = torch.linalg.slogdet(a)
+    return sign * logarithm.exp(), *_factors(a, a.shape)
+
+
+def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) -> tuple[Tensor, ...]:
+    inverse = torch.linalg.inv_ex(a)[0]
+    if b.ndim == 1 or b.shape == a.shape[:-1]:  # torch's rule for telling vectors from matrices
+        result = (inverse * b.unsqueeze(-2)).sum(-1)
+    else:
+        result = inverse @ b if left else b @ inverse
+    return result, *_factors(a, a.shape), _unused(a, a.shape[:-2], torch.int32)
+
+
+register(
+    {
+        "_linalg_det": composite(_det),
+        "_linalg_slogdet": primitive(_slogdet),
+        "_linalg_solve_ex": composite(_solve),
+        "linalg_inv_ex": primitive(_inv),
+    }
+)

@@ -1,0 +1,135 @@
+"""Between the shapes that users write and the matrices that the engines take: ``(N, D)`` in, and ``(N, C)`` out."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._checks import check_floating
+
+Shape = tuple[int, ...]
+Inputs = Tensor | Sequence[Tensor]
+
+# The forward engine cuts its chunks along one leading axis. The first one serves if they can be this fine.
+_FEWEST_ROWS, _MOST_POINTS_IN_A_ROW = 16, 2048
+
+
+class Points:
+    """The layout of one call. That of the result is known once ``call`` has run.
+
+    Attributes:
+        tensors: The arguments of ``fn``.
+        leading: The axes that count the points.
+        point_shape: The axes in which a Jacobian ends.
+        widths: How many columns each of the ``tensors`` has.
+        rows: The length of the leading axis that comes first in the matrix.
+        output_shapes: For each tensor that ``fn`` returns, the axes after the leading ones.
+    """
+
+    def __init__(self, x: Inputs, point_dims: int) -> None:
+        self.is_tuple = isinstance(x, (tuple, list))
+        self.tensors: list[Any] = list(x) if self.is_tuple else [x]
+        self._check_kinds(point_dims)
+        fullest = max((tensor.shape for tensor in self.tensors), key=len)
+        is_column = len(fullest) == 1 and point_dims == 1
+        if len(fullest) < point_dims:
+            raise ValueError(
+                f"Expected `x` with at least `point_dims` = {point_dims} axes, but got shape {tuple(fullest)}."
+            )
+        self.leading = tuple(fullest if is_column else fullest[: len(fullest) - point_dims])
+        self._input_shapes = [self._after_leading("x", tensor) for tensor in self.tensors]
+        self.widths = list(map(math.prod, self._input_shapes))
+        self.count, self.width = math.prod(self.leading), sum(self.widths)
+        self.point_shape = (self.width,) if self.is_tuple or is_column else self._input_shapes[0]
+        self._axis = _axis_of_rows(self.leading)
+        self.rows = self.leading[self._axis] if self.leading else 1
+        self.returns_tuple = False
+        self.container: Callable[[list[Tensor]], Any] = tuple
+        self.output_shapes: list[Shape] = []
+        self._output_dtypes: list[torch.dtype] = []
+
+    @property
+    def output_shape(self) -> Shape:
+        """The axes of outputs in a result. The tensors of a tuple count as columns."""
+        return (sum(map(math.prod, self.output_shapes)),) if self.returns_tuple else self.output_shapes[0]
+
+    def matrix(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Tensors that begin with the leading axes, side by side."""
+        parts = [self._flat(tensor) for tensor in tensors]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def shaped(self, result: Tensor, trailing: Shape) -> Tensor:
+        """From one row for each point to the leading axes, followed by ``trailing``."""
+        if self._axis == 0:
+            shape = (*self.leading, *trailing)
+            return result if result.shape == shape else result.reshape(shape)
+        others = (length for axis, length in enumerate(self.leading) if axis != self._axis)
+        return result.reshape(self.rows, *others, *trailing).movedim(0, self._axis).contiguous()
+
+    def arguments(self, matrix: Tensor) -> list[Tensor]:
+        """The inverse of ``matrix`` for the input."""
+        return self._parts(matrix, self._input_shapes)
+
+    def outputs(self, matrix: Tensor) -> Any:
+        """What ``fn`` returned, from the matrix that ``call`` made of it."""
+        parts = [
+            part.real if part.is_complex() and not dtype.is_complex else part.to(dtype)
+            for part, dtype in zip(self._parts(matrix, self.output_shapes), self._output_dtypes, strict=True)
+        ]
+        return self.container(parts) if self.returns_tuple else parts[0]
+
+    def call(self, fn: Callable[..., Any], matrix: Tensor) -> Tensor:
+        result = fn(*self.arguments(matrix))
+        self.returns_tuple = isinstance(result, (tuple, list)) and len(result) > 0
+        tensors = result if self.returns_tuple else [result]
+        for tensor in tensors:
+            check_floating("fn(x)", tensor, may_be_complex=True)
+        self.output_shapes = [self._after_leading("fn(x)", tensor) for tensor in tensors]
+        self._output_dtypes = [tensor.dtype for tensor in tensors]
+        self.container = getattr(type(tensors), "_make", list if isinstance(tensors, list) else tuple)
+        return self.matrix(tensors)
+
+    def _parts(self, matrix: Tensor, shapes: list[Shape]) -> list[Tensor]:
+        if len(shapes) == 1:
+            return [self.shaped(matrix, shapes[0])]
+        widths = list(map(math.prod, shapes))
+        return [
+            self.shaped(matrix[:, end - width : end].contiguous(), shape)
+            for shape, width, end in zip(shapes, widths, accumulate(widths), strict=True)
+        ]
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        if tensor.ndim == 2 and len(self.leading) == 1:
+            return tensor
+        width = math.prod(tensor.shape[len(self.leading) :])
+        return (tensor.movedim(self._axis, 0) if self._axis else tensor).reshape(self.count, width)
+
+    def _after_leading(self, name: str, tensor: Tensor) -> Shape:
+        leading, trailing = tensor.shape[: len(self.leading)], tuple(tensor.shape[len(self.leading) :])
+        if leading != self.leading or 0 in trailing:
+            expected = ", ".join([*map(str, self.leading), "..."])
+            raise ValueError(
+                f"Expected `{name}` of shape ({expected}), with at least one number for each point, but got "
+                f"{tuple(tensor.shape)}. If one point of `x` has several axes or none, say so with `point_dims`."
+            )
+        return trailing
+
+    def _check_kinds(self, point_dims: object) -> None:
+        if isinstance(point_dims, bool) or not isinstance(point_dims, int) or point_dims < 0:
+            raise ValueError(f"Expected `point_dims` to be a number of axes, from 0 on, but got {point_dims!r}.")
+        if not self.tensors:
+            raise ValueError("Expected `x` to be a tensor or a tuple of tensors, but got an empty one.")
+        for tensor in self.tensors:
+            check_floating("x", tensor)
+        if len(kinds := {(tensor.dtype, tensor.device) for tensor in self.tensors}) > 1:
+            found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+            raise TypeError(f"Expected the tensors of `x` to share one dtype and device, but got {found}.")
+
+
+def _axis_of_rows(leading: Shape) -> int:
+    if len(leading) < 2 or (leading[0] >= _FEWEST_ROWS and math.prod(leading[1:]) <= _MOST_POINTS_IN_A_ROW):
+        return 0
+    return leading.index(max(leading))
