@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lightning_inputgrad import InputGradCallback, ops
 from lightning_inputgrad.ops._forward import chunks, products, tape
+from lightning_inputgrad.ops._forward.draws import Draws
 
 MODES = {"Evaluation": False, "Training": True}
 
@@ -36,7 +37,7 @@ def speedup(problem: Problem, trainable: bool, rounds: int) -> str:
 def products_alone(net: nn.Sequential, x: Tensor, streams: int) -> Callable[[], None]:
     """Only the matrix products of a fused step, in its chunks, and on data that stays in the cache."""
     trains = net[0].weight.requires_grad
-    parts = chunks.split(tape.record(net, x), streams, fused=True, keeps=trains)
+    parts = chunks.split(tape.record(net, x, len(x), Draws(x.device)), streams, fused=True, keeps=trains)
     matrices = [layer.weight.detach().T.contiguous() for layer in net[::2]]
 
     def run() -> None:
@@ -93,7 +94,7 @@ def compare_other_models(rounds: int) -> None:
 
 def compare_small_sizes(rounds: int) -> None:
     def uncovered(residual: Residual, net: nn.Module, x: Tensor) -> Tensor:
-        return residual(lambda x: net(x).cumsum(1), x)  # last, so that the whole recording is wasted
+        return residual(lambda x: net(x).cummax(1).values, x)  # last, so that the whole recording is wasted
 
     counts, rows = (64, 1000, 2000, 4000), []
     for mode, trainable in MODES.items():

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 
-def some_points(x: Tensor) -> Tensor:
-    """``(N, 1)``, true for about half. It follows the golden ratio, so that no regular grouping keeps them apart."""
-    return (torch.arange(len(x), device=x.device) * 40503 % 65536 < 32768)[:, None]
+def halves(x: Tensor) -> list[Tensor]:
+    """``(N, 1)`` masks: the first half, and one that follows the golden ratio, so that it splits any regular group."""
+    positions = torch.arange(len(x), device=x.device)[:, None]
+    return [positions < len(x) // 2, positions * 40503 % 65536 < 32768]
 
 
 def uneven_weights(matrix: Tensor) -> Tensor:

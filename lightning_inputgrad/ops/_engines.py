@@ -129,12 +129,14 @@ class Call:
                 "`torch.func.jacfwd` and `torch.func.hessian` inside it."
             )
         history = self._history
+        # The checks of an outer call cover the inner ones.
+        inspects = history.findings is None and _nesting.depth == 1
         with TWICE_DIFFERENTIABLE, torch_private.past_fabrics_guard():
-            engine = ReversePass(self._on_matrix, x, self._allow_graph, inspects=history.findings is None)
+            engine = ReversePass(self._on_matrix, x, self._allow_graph, inspects)
             history.outputs, engine.hiding = math.prod(self._points.output_shape), history.hiding
             with without_autocast(x.device):
                 result = operator(engine)
-                if history.findings is None and len(x):
+                if inspects and len(x):
                     # After the operator, because a custom function may allow only one backward pass.
                     findings = [*engine.findings, _COUPLED] if engine.couples_points() else engine.findings
                     history.hiding = engine.hiding = engine.find_stored_slopes()

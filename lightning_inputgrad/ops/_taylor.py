@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import accumulate, combinations_with_replacement
+from itertools import accumulate, combinations_with_replacement, product
 from typing import Any
 
 import torch
@@ -95,18 +95,15 @@ def _plan(named: int | Indices, widths: tuple[int, ...], marked: tuple[bool, ...
         if named > HIGHEST_FORWARD_ORDER or math.comb(len(columns) + named, named) > _MOST_ENTRIES:
             return too_many
         named = tuple(combinations_with_replacement(columns, named))
-    # A gradient by a tensor has all its columns, whichever of them the caller goes on with.
-    siblings = {
-        _next(index[:position] + index[position + 1 :], sibling)
-        for index in closure(named)
-        for position, column in enumerate(index)
-        for group in groups
-        if column in group
-        for sibling in group
-    }
-    if len(siblings) > _MOST_ENTRIES:
+    # A gradient by a tensor has all its columns, and the next backward pass visits them all, if only with zeros.
+    siblings = {column: group for group in groups for column in group}
+    choices = {tuple(siblings.get(column, (column,)) for column in index) for index in named}
+    if any(math.prod(map(len, choice)) > _MOST_ENTRIES**2 for choice in choices):
         return too_many
-    indices = closure((*named, *sorted(siblings)))
+    completed = {tuple(sorted(index)) for choice in choices for index in product(*choice)}
+    if len(completed) > _MOST_ENTRIES:
+        return too_many
+    indices = closure(tuple(sorted(completed)))
     return indices, cost_of(named)._replace(directions=len(indices) - 1, streams=len(indices))
 
 
@@ -177,8 +174,8 @@ class _Table:
     def _gradient(self, index: Index, gradient: Tensor, columns: range, alias: Tensor) -> Tensor:
         parts = []
         for column in columns:
-            product = gradient.conj() * self.entry(_next(index, column))
-            parts.append((product if product.shape[1] == 1 else product.sum(1, keepdim=True)).real)
+            terms = gradient.conj() * self.entry(_next(index, column))
+            parts.append((terms if terms.shape[1] == 1 else terms.sum(1, keepdim=True)).real)
         matrix = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return self.points.shaped(matrix, tuple(alias.shape[len(self.points.leading) :]))
 

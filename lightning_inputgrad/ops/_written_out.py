@@ -76,3 +76,17 @@ def _root(total: Tensor, p: float) -> Tensor:
     """As in torch's kernels, a distance of zero has derivatives of zero."""
     is_zero = total <= 0
     return torch.where(is_zero, 0, torch.where(is_zero, 1, total) ** (1 / p))
+
+
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """Torch's second derivative overflows to NaN where the two are far apart."""
+    largest = torch.where((input >= other) | (input != input), input, other)
+    is_finite = largest.abs() < math.inf
+    shift = torch.where(is_finite, largest, 0)
+    first, second = (torch.where(is_finite, term - shift, 0) for term in (input, other))
+    return torch.where(is_finite, (first.exp() + second.exp()).log() + shift, largest)
+
+
+def polar(abs: Tensor, angle: Tensor) -> Tensor:
+    """Torch's derivative has the wrong sign where ``abs`` is negative."""
+    return abs * (1j * angle).exp()

@@ -215,7 +215,7 @@ OTHERS = {
     "embedding": lambda h: h[:, :1] * (F.embedding(bins(h), MATRIX).sum(1) + MATRIX.index_select(0, bins(h)[:, 0])),
     "hashed table": lambda h: h * VECTOR[(bins(h) * torch.tensor([1, 2654435761, 7]) ^ 5) % 3],
     "buckets": lambda h: h * VECTOR[torch.bucketize(h, edges(h))] + torch.searchsorted(edges(h), h, right=True) * h,
-    "phase": lambda h: torch.view_as_real(torch.exp(1j * h) * h.flip(1) / (3 + torch.polar(h, h))).flatten(1),
+    "phase": lambda h: torch.view_as_real(torch.exp(1j * h) * h.flip(1) / (3 + torch.polar(h.sigmoid(), h))).flatten(1),
     "complex layer": lambda h: (
         ((torch.complex(h, h.cos()) @ (MATRIX * (0.2 + 0.1j)) + 1j * MATRIX[0]).tanh().conj() * (1 + 2j)).imag
     ),

@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
+from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 from tests.ops.oracle import ROWS, fallbacks, forward_only, rows, stock_laplacian
 
 COUNTS = pytest.mark.parametrize("count", [4, ROWS])
@@ -61,7 +62,9 @@ def test_random_masks_infinities_and_saturation_in_values_and_weight_gradients(s
 
     x = rows(seed=seed).to(dtype)
     net.to(dtype)
-    got, expected = (with_gradients(laplacian(fn, x), net) for laplacian in (ops.laplacian, stock_laplacian))
+    got = with_gradients(ops.laplacian(fn, x), net)
+    with SafeKernels(None):  # stock torch, but for the kernels whose own tests follow
+        expected = with_gradients(stock_laplacian(fn, x), net)
     for ours, stock in zip((got[0], *got[1]), (expected[0], *expected[1]), strict=True):
         scale = stock.nan_to_num(0, 0, 0).abs().max().item() + 1e-3
         assert_close(ours, stock, rtol=0, atol=scale * (2e-2 if dtype == torch.float32 else 1e-7), equal_nan=True)
@@ -89,6 +92,13 @@ def test_nothing_must_cancel_in_a_saturated_softmax(saturate):
 
     with forward_only():
         assert ops.partials(gate, torch.linspace(0, 0.3, ROWS)[:, None], [(0, 0, 0, 0)])[0].abs().max() < 1e-3
+
+
+@COUNTS
+def test_kernels_whose_derivatives_torch_gets_wrong(count):
+    x = 1000 * rows(count)
+    assert_close(ops.laplacian(lambda x: torch.logaddexp(x, -x), x), 4 * (2 * x).sigmoid() * (-2 * x).sigmoid())
+    assert_close(ops.divergence(lambda x: torch.polar(x, 0 * x).real, x), torch.full_like(x[:, 0], 3))
 
 
 def test_a_steep_softplus_keeps_its_tail_where_no_sum_drowns_it():
@@ -244,7 +254,7 @@ def test_a_loop_is_checked_in_its_first_call_only():
 
     for _ in range(3):
         ops.jacobian(lambda x: fn(x), rows(4))
-    assert len(passes) == 3 + 1
+    assert len(passes) == 3 + 2
 
 
 class StoredSlope(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._checks import check_square
-from lightning_inputgrad.ops._coupling import has_entries, some_points, uneven_weights
+from lightning_inputgrad.ops._coupling import halves, has_entries, uneven_weights
 from lightning_inputgrad.ops._forward import chunks, streams
 from lightning_inputgrad.ops._forward.node import propagate
 from lightning_inputgrad.ops._forward.program import Program
@@ -44,11 +44,11 @@ class ForwardPass(Engine):
         """Whether points of one row depend on each other. For those of different rows, the recording has failed."""
         if self._program.points == self._program.rows:
             return False
-        moved = some_points(self._x)
-        directions = (moved * uneven_weights(self._x))[None]
-        replay = Replay(self._program, streams.directional(1, 0), directions, [Reading(1)], fused=False, keeps=False)
+        masks = torch.stack(halves(self._x))
+        carried, readings = streams.directional(len(masks), 0), [Reading(slice(1, None))]
+        replay = Replay(self._program, carried, masks * uneven_weights(self._x), readings, fused=False, keeps=False)
         (slopes,) = propagate(replay, [source.detach() for source in self._sources], with_graph=False)
-        return has_entries(slopes * ~moved)
+        return has_entries(slopes.permute(2, 0, 1) * ~masks)
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         columns = [*dims, *sorted(set(range(self._x.shape[1])) - set(dims))]

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._utils.graph import nodes_behind, tied
 from lightning_inputgrad.ops._checks import check_square
-from lightning_inputgrad.ops._coupling import has_entries, some_points, uneven_weights
+from lightning_inputgrad.ops._coupling import halves, has_entries, uneven_weights
 from lightning_inputgrad.ops._protocol import Directions, Engine, columns_of
 from lightning_inputgrad.ops._reverse.inspection import Inspection, stored_slopes
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
@@ -58,11 +58,12 @@ class ReversePass(Engine):
     def couples_points(self) -> bool:
         if len(self._x) < 2 or not self._y.requires_grad:
             return False
-        moved = some_points(self._x)
         with suppress(RuntimeError):  # a custom function may allow only one backward pass
-            seed = moved * uneven_weights(self._y)
-            (gradient,) = torch.autograd.grad(self._y, self._x, seed, retain_graph=True, allow_unused=True)
-            return gradient is not None and has_entries(gradient * ~moved)
+            for moved in halves(self._x):
+                seed = moved * uneven_weights(self._y)
+                (gradient,) = torch.autograd.grad(self._y, self._x, seed, retain_graph=True, allow_unused=True)
+                if gradient is not None and has_entries(gradient * ~moved):
+                    return True
         return False
 
     def find_stored_slopes(self) -> set[type]:

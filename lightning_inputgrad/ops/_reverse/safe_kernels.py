@@ -37,6 +37,8 @@ class SafeKernels(TorchFunctionMode):
         if func in _DISTANCES and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             func(*map_tensors(args, _first_rows), **map_tensors(kwargs, _first_rows))  # torch's own checks
             return _in_place_of(func, _DISTANCES[func], args, kwargs)
+        if func in _POINTWISE and "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
+            return _in_place_of(func, _POINTWISE[func], args, kwargs)
         if self._x is None:
             return func(*args, **kwargs)
         if (func is F.batch_norm and kwargs["training"]) or func is torch.batch_norm_stats:
@@ -58,6 +60,11 @@ def depends_on(outputs: Any, x: Tensor) -> bool:
     return any(tensor is x for tensor in tensors) or get_gradient_edge(x).node in nodes_behind(*tensors)
 
 
+def _are_real_and_alike(*operands: Any) -> bool:
+    dtypes = {getattr(operand, "dtype", None) for operand in operands}
+    return dtypes in ({torch.float32}, {torch.float64})
+
+
 def _first_rows(points: Tensor) -> Tensor:
     return points.detach()[..., :1, :] if points.ndim > 1 else points.detach()
 
@@ -65,7 +72,12 @@ def _first_rows(points: Tensor) -> Tensor:
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _NORMS = (F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats)
 _DISTANCES: dict[Any, Callable[..., Tensor]] = {torch.cdist: _written_out.cdist, F.pdist: _written_out.pdist}
-_WATCHED = {*_DISTANCES, *_BACKWARD_PASSES, *_NORMS, *RNN_KERNELS}
+_POINTWISE: dict[Any, Callable[..., Tensor]] = {
+    torch.logaddexp: _written_out.logaddexp,
+    Tensor.logaddexp: _written_out.logaddexp,
+    torch.polar: _written_out.polar,
+}
+_WATCHED = {*_POINTWISE, *_DISTANCES, *_BACKWARD_PASSES, *_NORMS, *RNN_KERNELS}
 
 
 def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:

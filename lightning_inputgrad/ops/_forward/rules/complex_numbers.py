@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_inputgrad.ops import _written_out
 from lightning_inputgrad.ops._forward import steps
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules.registry import composite, primitive, register
@@ -28,7 +29,7 @@ register(
         "_conj": primitive(_conjugate, takes_complex=True),
         "angle": composite(_angle, takes_complex=True),
         "complex": composite(lambda real, imaginary: real + 1j * imaginary, takes_complex=True),
-        "polar": composite(lambda length, angle: length * (1j * angle).exp(), takes_complex=True),
+        "polar": composite(_written_out.polar, takes_complex=True),
         "view_as_complex": composite(lambda parts: parts[..., 0] + 1j * parts[..., 1], takes_complex=True),
         "view_as_real": primitive(_parts, takes_complex=True),
     }

@@ -67,11 +67,6 @@ def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     return result if keepdim else result.squeeze(dims)
 
 
-def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    largest = torch.where(a >= b, a, b)
-    return ((a - largest).exp() + (b - largest).exp()).log() + largest
-
-
 def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     mean = x.mean(dims, keepdim=True)
     centred = x - mean
@@ -201,7 +196,7 @@ register(
         "log10": composite(lambda x: x.log() / math.log(10)),
         "log2": composite(lambda x: x.log() / math.log(2)),
         "log_sigmoid_forward": composite(lambda x: (-torch.nn.functional.softplus(-x, threshold=40), x)),
-        "logaddexp": composite(_logaddexp),
+        "logaddexp": composite(_written_out.logaddexp),
         "logsumexp": composite(_logsumexp),
         "masked_fill": composite(lambda x, mask, value: torch.where(mask, value, x)),
         "max": composite(partial(_extreme, torch.argmax)),
