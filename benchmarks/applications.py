@@ -136,7 +136,7 @@ def compare_cliffs(rounds: int) -> None:
     ).values()
     rows.append(["Training on a Laplacian with 32 outputs, 1,499 points over 1,500", f"{ratio(above, below):.2f}x"])
 
-    runs = {width: partial(ops.laplacian, *Size(width, 64, 2, 16).build()) for width in (3072, 307)}
+    runs = {width: partial(ops.laplacian, *Size(width, 64, 2, 32).build()) for width in (3072, 307)}
     rows.append(
         ["Time of a Laplacian by 3,072 inputs over that by 307", f"{ratio(*interleaved(runs, rounds).values()):.1f}x"]
     )

@@ -82,7 +82,7 @@ def compare_higher_orders(rounds: int) -> None:
         ours = partial(lambda wanted, net, x: sum(ops.partials(net, x, wanted)), wanted)
         problem = Problem(Size(2, 64, 4, 4096), partial(nested_partials, wanted), ours)
         rows.append([name, *(speedup(problem, trainable, rounds) for trainable in MODES.values())])
-    print_table(["`partials` on 2, 64x4, 4096", *MODES], rows)
+    print_table([f"`partials` on {problem.size}", *MODES], rows)
 
 
 def compare_other_models(rounds: int) -> None:
@@ -104,8 +104,8 @@ def compare_small_sizes(rounds: int) -> None:
                 Problem(case.size, partial(uncovered, case.nested), partial(uncovered, case.ours)) for case in sized[2:]
             ]
             cells = [speedup(case, trainable, 3 * rounds) for case in (*sized, *fallbacks)]
-            rows.append([f"{mode}, {str(problem).rpartition(',')[0]}", *cells])
-    print_table(["Rows", *map(str, counts), *(f"{count}, no rule" for count in counts[2:])], rows)
+            rows.append([f"{mode}, {str(problem).rpartition(', ')[0]}", *cells])
+    print_table(["Points", *map(str, counts), *(f"{count}, no rule" for count in counts[2:])], rows)
 
 
 class Validated(pl.LightningModule):
@@ -139,7 +139,7 @@ def compare_memory(device: str) -> None:
             loader = torch.utils.data.DataLoader([x] * 2, batch_size=None)
             calls.append(partial(trainer.validate, Validated(net, ops.laplacian), loader, verbose=False))
         rows.append([str(problem), *(f"{peak_mib(call, device):.1f}" for call in calls)])
-    print_table(["Peak MiB in evaluation", "Ten times the rows", "`trainer.validate`", "With `inputs=True`"], rows)
+    print_table(["Peak MiB in evaluation", "Ten times the points", "`trainer.validate`", "With `inputs=True`"], rows)
 
     rows = []
     for width in (307, 3072):

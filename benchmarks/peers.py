@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from applications import kinetic_energy, nested_kinetic_energy
 from measuring import interleaved, print_table, ratio, start
+from models import WaveFunction
 from problems import HEADLINE, Problem, burgers, step
 from torch import Tensor, nn
 
@@ -84,6 +86,52 @@ def jax_step(problem: Problem, net: nn.Sequential, x: Tensor, with_folx: bool) -
     return lambda: jax.block_until_ready(run(layers, points))
 
 
+def folx_kinetic_energy(net: WaveFunction, r: Tensor, sparsity: int) -> Callable[[], object]:
+    """The same wave function in JAX. folx keeps a Jacobian sparse while each entry has at most ``sparsity`` inputs."""
+    import folx
+    import jax
+    import jax.numpy as jnp
+
+    def apply(layer: Any, h: Any) -> Any:
+        return h @ jnp.array(layer.weight.T.numpy()) + jnp.array(layer.bias.numpy())
+
+    def log_psi(r: Any) -> Any:
+        eye, offsets = jnp.eye(len(r)), r[:, None] - r[None]
+        radius = jnp.linalg.norm(r, axis=1, keepdims=True)
+        distances = jnp.linalg.norm(offsets + eye[..., None], axis=2, keepdims=True) * (1 - eye[..., None])
+        single, pair = jnp.concatenate([r, radius], 1), jnp.concatenate([offsets, distances], 2)
+        for at, layer in enumerate(net.single_layers):
+            mean = jnp.broadcast_to(single.mean(0, keepdims=True), single.shape)
+            single = jnp.tanh(apply(layer, jnp.concatenate([single, mean, pair.mean(1)], 1)))
+            if at < len(net.pair_layers):
+                pair = jnp.tanh(apply(net.pair_layers[at], pair))
+        return jnp.linalg.slogdet((apply(net.orbitals, single) + eye) * jnp.exp(-radius))[1]
+
+    def at_one(r: Any) -> Any:
+        result = folx.forward_laplacian(log_psi, sparsity)(r)
+        return result.laplacian + jnp.square(result.jacobian.dense_array).sum()
+
+    run, walkers = jax.jit(jax.vmap(at_one)), jnp.array(r.numpy())
+    # The median, because float32 cancels badly near a node of the determinant.
+    assert np.median(np.abs(np.array(run(walkers)) / kinetic_energy(net, r).numpy() - 1)) < 1e-3
+    return lambda: jax.block_until_ready(run(walkers))
+
+
+def compare_wave_functions(rounds: int) -> None:
+    net, r = WaveFunction().requires_grad_(False), torch.randn(512, 6, 3)
+    runs = {
+        "nested": partial(nested_kinetic_energy, net, r),
+        "`ops`": partial(kinetic_energy, net, r),
+        "`ops`, fused": partial(kinetic_energy, net, r, fused=True),
+    }
+    if find_spec("jax") and find_spec("folx"):
+        runs |= {"folx, dense": folx_kinetic_energy(net, r, 0), "folx, sparse": folx_kinetic_energy(net, r, 6)}
+    seconds = interleaved(runs, rounds)
+    baseline = seconds.pop("nested")
+    speedups = [f"{ratio(baseline, figures):.2f}x" for figures in seconds.values()]
+    print_table(["Evaluation", *seconds], [["Local energy of a wave function", *speedups]])
+
+
 def contenders(problem: Problem, trainable: bool) -> dict[str, Callable[[], object]]:
     net, x = problem.size.build(trainable)
     is_burgers = problem.ours is burgers
@@ -120,6 +168,7 @@ def main() -> None:
             for problem, figures in zip(HEADLINE, speedups, strict=True)
         ]
         print_table([mode, *speedups[0]], rows)
+    compare_wave_functions(args.rounds)
 
 
 if __name__ == "__main__":

@@ -24,8 +24,8 @@ class Size(NamedTuple):
     activation: type = nn.Tanh
 
     def __str__(self) -> str:
-        suffix = "" if self.activation is nn.Tanh else f", {self.activation.__name__}"
-        return f"{self.inputs}, {self.width}x{self.depth}, {self.rows}{suffix}"
+        suffix = "" if self.activation is nn.Tanh else f" with {self.activation.__name__}"
+        return f"{self.inputs} inputs, {self.depth} layers of {self.width}{suffix}, {self.rows:,} points"
 
     def build(self, trainable: bool = False, outputs: int = 1) -> tuple[nn.Sequential, Tensor]:
         sizes = [self.inputs] + [self.width] * (self.depth - 1)
@@ -79,7 +79,7 @@ class Problem(NamedTuple):
     ours: Callable[..., Tensor] = ops.laplacian
 
     def __str__(self) -> str:
-        return f"Burgers: {self.size}" if self.ours is burgers else str(self.size)
+        return f"{'Burgers' if self.ours is burgers else 'Laplacian'}: {self.size}"
 
 
 LAPLACIANS = [Problem(Size(2, 32, 6, 16384)), Problem(Size(3, 128, 4, 8192)), Problem(Size(16, 128, 4, 4096))]

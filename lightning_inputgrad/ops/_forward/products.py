@@ -29,3 +29,10 @@ def matrix_gradient(rows: Tensor, gradient: Tensor) -> Tensor:
     rows, gradient = rows.flatten(0, 1), gradient.flatten(0, 1)
     # With the thinner factor on the left, a first or last layer is several times as fast.
     return rows.T @ gradient if rows.shape[1] <= gradient.shape[1] else (gradient.T @ rows).T
+
+
+def right_gradient(gradient: Tensor, left: Tensor) -> Tensor:
+    """The gradient of ``right`` in ``left @ right``."""
+    if left.shape[-2] == 1:  # an operator network's dot product, whose `right` is a transposed layer
+        return (gradient.mT * left).mT
+    return left.mT @ gradient

@@ -69,8 +69,17 @@ class Program:
     @property
     def widest_point(self) -> int:
         """The most entries that a jet of the replay has for each point and stream."""
-        values = self.values[1:] if self.takes_plain_input else self.values
-        return max(math.ceil(math.prod(value.shape) / self.points) for value in values if value.axis is not None)
+        return max(self._widths())
+
+    @property
+    def mean_point(self) -> int:
+        widths = self._widths()
+        return sum(widths) // len(widths)
+
+    def _widths(self) -> list[int]:
+        results = [self.values[instruction.writes] for instruction in self.instructions]
+        jets = results if self.takes_plain_input else [self.values[0], *results]
+        return [math.ceil(math.prod(jet.shape) / self.points) for jet in jets if jet.axis is not None]
 
     @property
     def has_trainable_constants(self) -> bool:

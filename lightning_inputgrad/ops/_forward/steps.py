@@ -171,7 +171,7 @@ class MatrixProduct(Product):
         return jets.product(setting.streams, torch.matmul, *operands)
 
     def adjoint(self, position: int) -> jets.Bilinear:
-        return (lambda gradient, a: a.mT @ gradient) if position else (lambda gradient, b: gradient @ b.mT)
+        return products.right_gradient if position else (lambda gradient, b: gradient @ b.mT)
 
 
 class Linear(Product):
