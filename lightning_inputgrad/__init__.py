@@ -1,6 +1,7 @@
 """Derivatives with respect to inputs in Lightning's validation, test and prediction."""
 
 import sys
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from lightning_inputgrad._adapters.callback import InputGradCallback
@@ -11,11 +12,14 @@ from lightning_inputgrad._ranks.gathering import gather
 from lightning_inputgrad._ranks.rendezvous import RankSyncError
 
 __all__ = ["InputGradCallback", "InputGradStrategyMixin", "RankSyncError", "gather", "input_grad_mode"]
-
 register_strategy_name()
 
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    __version__: str
+else:
 
-    def __getattr__(name: str) -> None:
+    def __getattr__(name: str) -> str:
+        if name == "__version__":
+            return version("lightning-inputgrad")
         raise missing_name(name, sys._getframe(1))  # noqa: SLF001

@@ -45,7 +45,12 @@ def with_gradients(result, *leaves):
     return result, torch.autograd.grad(result.square().mean(), leaves, materialize_grads=True)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "recurrent cell"])  # a GPU fuses that one
+def case(name):
+    is_simulated = name not in ("grouped convolution", "transposed convolution")  # their kernels have no CPU form
+    return name if is_simulated else pytest.param(name, marks=pytest.mark.gpu(only="real"))
+
+
+@pytest.mark.parametrize("name", [case(name) for name in CASES if name != "recurrent cell"])  # a GPU fuses that one
 def test_rule(name):
     def on(device, x):
         with trainable_constants_on(device) as constants, forward_only():

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from examples import burgers_pinn
+from examples import burgers_pinn, helium
 from tests.ops.oracle import fallbacks
 from tests.support.commands import ROOT, run_python, run_script
 from tests.support.ranks import on_ranks
@@ -24,7 +25,7 @@ def figures(name, *arguments, picture, ranks=2):
     output = run_script(EXAMPLES / f"{name}.py", *arguments, "--out", "out", ranks=ranks)
     assert Path("out", picture).stat().st_size > 10_000
     assert "find_unused_parameters" not in output
-    return {label: float(value) for label, value in re.findall(r"^(.+): (\d[\d.e+-]*)$", output, re.MULTILINE)}
+    return {label: float(value) for label, value in re.findall(r"^(.+): (-?\d[\d.e+-]*)$", output, re.MULTILINE)}
 
 
 def relative_error(exact):
@@ -44,6 +45,18 @@ def test_kdv():
     error = relative_error(0.5 / np.cosh((saved["x"][:, None] - saved["t"]) / 2) ** 2)
     assert printed["Relative L2 error"] == pytest.approx(error, rel=1e-2)
     assert error < 0.03
+
+
+def test_helium_gets_below_hartree_fock_but_not_below_the_exact_energy():
+    printed = figures("helium", "--steps=100", "--walkers=512", picture="energy.png")
+    margin = 3 * printed["Error bar"]
+    assert helium.EXACT - margin < printed["Energy"] < helium.HARTREE_FOCK - margin
+
+
+def test_local_energy_of_two_independent_electrons():
+    walkers = torch.randn(5, 2, 3, dtype=torch.float64)
+    energies = helium.local_energy(lambda walkers: -2 * walkers.norm(dim=2).sum(1), walkers)
+    torch.testing.assert_close(energies, -4 + 1 / helium.distances(walkers)[1][:, 0])
 
 
 def test_exact_solution_solves_burgers_equation(monkeypatch):

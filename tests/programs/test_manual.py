@@ -2,13 +2,14 @@ import re
 
 import pytest
 
+import lightning_inputgrad
 from tests.support.commands import ROOT, run_python, run_script
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 # These start processes of their own, as they do for a reader.
-LAUNCHING = {"docs/tutorial.md", "docs/remote.md"}
+LAUNCHING = {"docs/tutorial.md", "docs/remote.md", "docs/notebooks.md"}
 
 
 def blocks_of(page):
@@ -43,3 +44,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_version_is_that_of_the_project():
+    assert f'\nversion = "{lightning_inputgrad.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
