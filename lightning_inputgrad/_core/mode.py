@@ -98,8 +98,7 @@ def remember_modes(module: nn.Module) -> Callable[[], None]:
     modes = [(child, child.training) for child in module.modules()]
 
     def restore() -> None:
-        # `train` first: some modules do work in it, such as unmerging adapters.
-        module.train(modes[0][1])
+        # Through `train`, in which some modules do work, such as unmerging adapters. Parents come first.
         for child, training in modes:
             if child.training != training:
                 child.train(training)

@@ -107,11 +107,11 @@ class Call:
             setback = self._history.setbacks.setdefault(kind, Setback())
             obstacle = setback.obstacle()
         if obstacle is None:
-            draws = Draws(x.device)
+            self._draws = Draws(x.device)
             try:
-                result = operator(self._forward_pass(x, cost, draws))
+                result = operator(self._forward_pass(x, cost))
             except Unsupported as reason:
-                draws.rewind()
+                self.rewind_generators()
                 obstacle = str(reason)
                 if not isinstance(reason, Singular):
                     setback.note(obstacle)
@@ -120,6 +120,10 @@ class Call:
                 return result
         _log.debug("Using autograd. %s.", obstacle)
         return None
+
+    def rewind_generators(self) -> None:
+        """Put back what the recording drew, before ``fn`` runs again."""
+        self._draws.rewind()
 
     def reverse(self, x: Tensor, operator: Callable[[Engine], T]) -> T:
         if torch_private.is_in_torch_func():
@@ -164,9 +168,9 @@ class Call:
             return "Each call of a DDP wrapper is a collective"
         return None
 
-    def _forward_pass(self, x: Tensor, cost: Cost, draws: Draws) -> ForwardPass:
+    def _forward_pass(self, x: Tensor, cost: Cost) -> ForwardPass:
         with TWICE_DIFFERENTIABLE:
-            program = record(self._on_matrix, x, self._points.rows, draws)
+            program = record(self._on_matrix, x, self._points.rows, self._draws)
         history, trains = self._history, self._allow_graph and program.has_trainable_constants
         history.outputs = program.output.shape[1]
         if not _pays(cost, program, trains):

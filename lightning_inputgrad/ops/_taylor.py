@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils import seeding
 from lightning_inputgrad._utils.containers import tensors_in
 from lightning_inputgrad._utils.graph import is_recording, without_autocast
 from lightning_inputgrad.ops._checks import Indices, parse_wanted
@@ -78,7 +77,7 @@ def taylor(
         with call.recording():
             # Nodes of our own, of which the running backward pass can be asked whether it needs them.
             aliases = [_plain_alias(tensor) for tensor in points.tensors]
-            result = call.forward(points.matrix(aliases), partial(_result, fn, points, aliases, indices), cost)
+            result = call.forward(points.matrix(aliases), partial(_result, call, fn, points, aliases, indices), cost)
         if result is not None:
             return result
     with TWICE_DIFFERENTIABLE, SafeKernels(None):
@@ -120,18 +119,21 @@ def _plain_alias(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor).view_as(tensor)
 
 
-def _result(fn: Function, points: Points, aliases: list[Tensor], indices: Indices, engine: ForwardPass) -> Any:
+def _result(
+    call: Call, fn: Function, points: Points, aliases: list[Tensor], indices: Indices, engine: ForwardPass
+) -> Any:
     entries = dict(zip(indices, engine.partials(indices), strict=True))
     table = _Table(points, aliases, entries, engine.trainable_nodes())
     result = points.outputs(table.entry(()))
     if all(type(tensor) in (Tensor, nn.Parameter) for tensor in points.tensors):
         return result
+    call.rewind_generators()
     return _like_the_real_result(fn, points, result)
 
 
 def _like_the_real_result(fn: Function, points: Points, result: Any) -> Any:
     """A subclass such as PINA's carries labels, and ``fn`` has seen a plain tensor. So it runs once more, for real."""
-    with torch.no_grad(), seeding.restoring(seeding.global_generators(points.tensors[0].device)):
+    with torch.no_grad():
         expected = fn(*points.tensors)
     parts = []
     for part, template in zip(tensors_in(result), tensors_in(expected), strict=False):

@@ -1,5 +1,8 @@
 """Guards and restores of several ranks that ordinary programs never reach."""
 
+import gc
+import multiprocessing
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -123,3 +126,20 @@ def _own_group(rank):
 
 def test_a_metric_syncs_within_its_own_process_group():
     assert on_ranks(_own_group, 3) == [[pytest.approx(11)], [pytest.approx(11)], [pytest.approx(100)]]
+
+
+def _persistent(rank):
+    gc.disable()
+    lightning, totals = ddp_trainer(max_epochs=2), []
+    data = DataLoader(torch.arange(5.0), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    model = module(
+        pl,
+        step=lambda self, x: self.log("total", x.sum(), reduce_fx="sum"),
+        on_train_epoch_end=lambda self: totals.append(self.trainer.callback_metrics["total"].item()),
+    )
+    lightning.fit(model, loader(4), data)
+    return totals, len(multiprocessing.active_children())
+
+
+def test_persistent_workers_serve_each_run_and_end_with_the_call():
+    assert on_ranks(_persistent, 2) == [([10, 10], 0)] * 2

@@ -38,7 +38,7 @@ def _paused(rank, hook, who):
         if rank == 0:
             chosen = " ".join(str(ids[paused]) for paused in who)
             subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -STOP {chosen}; sleep 4; kill -CONT {chosen}"])
-        for _ in range(8):
+        for _ in range(8 if rank in (0, who[0]) else 0):  # so that the pause begins in this hook
             time.sleep(0.1)
 
     lightning = ddp_trainer(strategy=IMPATIENT, num_sanity_val_steps=0, enable_checkpointing=True)
@@ -110,3 +110,13 @@ def test_a_rank_that_exits_in_training_ends_the_others(hook, rank):
 
 def test_all_ranks_may_exit_in_training():
     assert [outcome.kind for outcome in attempt(_exits, 2, "on_train_batch_end", [0, 1])] == ["SystemExit"] * 2
+
+
+def _exits_after_tuning(rank):
+    model = module(pl, on_train_batch_start=lambda self, x, index: sys.exit() if rank and index == 3 else None)
+    model.lr = 0.1
+    ddp_trainer(pl.callbacks.LearningRateFinder(num_training_steps=2)).fit(model, loader(32))
+
+
+def test_an_exit_is_noticed_after_tuning_has_ended_a_training_of_its_own():
+    assert all("Rank 1 called `sys.exit()`" in error.message for error in attempt(_exits_after_tuning, 2, deadline=30))

@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 from tests.ops.oracle import ROWS, fallbacks, forward_only, rows, stock_laplacian
 
@@ -181,6 +182,9 @@ def test_training_under_fabric(precision):
     stock_laplacian(reference, x).square().mean().backward()
     assert_close(net[0].weight.grad, reference[0].weight.grad, rtol=0.1, atol=1e-3)
     assert precision != "32-true" or not reasons
+    if precision != "32-true" and hasattr(type(wrapped), torch_private.FABRIC_BACKWARD_GUARD):
+        with pytest.raises(RuntimeError, match=r"fabric\.backward"):  # its guard is back
+            wrapped(x).sum().backward()
 
 
 def said_by(call):
@@ -300,3 +304,45 @@ def test_the_choice_counts_the_outputs_and_forgets_small_calls(monkeypatch):
         ops.laplacian(wide, rows(100))
         ops.partials(narrow, rows(100_000), [(0, 0), (1,)])
     assert reasons == []
+
+
+def test_a_weight_that_fn_gives_other_data_counts_as_it_was_used():
+    weight = nn.Parameter(torch.ones(3, dtype=torch.float64))
+
+    def fn(x):
+        weight.data = torch.ones_like(weight)
+        result = (x + weight).sin()
+        weight.data = 2 * weight.detach()
+        return result
+
+    assert_close(ops.laplacian(fn, rows()), -(rows() + 1).sin())
+
+
+def test_the_padding_row_of_an_embedding_gets_no_gradient():
+    table = nn.Embedding(2, 3, padding_idx=0).double()
+    ops.laplacian(lambda x: (x * (1 + table((x[:, 0] > 0).long()))).sin(), rows()).sum().backward()
+    assert table.weight.grad.any(1).tolist() == [False, True]
+
+
+def test_left_over_memory_is_no_reason_to_fall_back():
+    def fn(x):
+        out = torch.empty(len(x), 3, dtype=x.dtype)
+        out[:, :1], out[:, 1:] = x[:, :1].sin(), x[:, 1:].sin()
+        return out
+
+    torch.use_deterministic_algorithms(True)  # which fills empty tensors with NaN
+    try:
+        with forward_only():
+            assert_close(ops.laplacian(fn, rows()), -rows().sin())
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_write_to_a_complex_tensor_shows_in_its_conjugate():
+    def fn(x):
+        wave = torch.exp(1j * x) + 0
+        conjugate = wave.conj()
+        wave.mul_(2)
+        return conjugate.real
+
+    assert_close(ops.laplacian(fn, rows()), -2 * rows().cos())

@@ -168,3 +168,25 @@ def test_many_small_backward_passes_run_as_a_batch(hooked):
     assert_close(ops.hessian(fn, x), stock_hessian(fn, x), rtol=1e-5, atol=1e-6)
     assert_close(ops.laplacian(fn, x), ops.hessian(fn, x).diagonal(dim1=2, dim2=3).sum(2))
     check_adjoint(lambda: [ops.hessian(fn, x)], net[0].weight)
+
+
+@pytest.mark.filterwarnings("ignore:The rows of")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x.T.reshape(-1).sin() * x.reshape(-1)).view(-1, 3),
+        lambda x: x.T.reshape(-1).sin().view(-1, 3),
+        lambda x: x.T.sin().cumsum(0).T,
+    ],
+)
+def test_rows_in_another_order_are_not_mixed_up(fn):
+    assert_close(ops.jacobian(fn, rows()), stock_jacobian(fn, rows()))
+
+
+@pytest.mark.filterwarnings("ignore:The rows of")
+def test_a_result_whose_points_have_changed_places():
+    def fn(x):
+        return x.sin().transpose(0, 1).reshape(20, 3, 2)
+
+    x = rows(60, 2).view(20, 3, 2)
+    assert_close(ops.derivatives(fn, x).value, fn(x))

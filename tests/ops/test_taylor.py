@@ -168,3 +168,13 @@ def _trained(rank, fast):
 
 def test_under_ddp_with_lbfgs_and_validation():
     assert_close(on_ranks(_trained, 2, True), on_ranks(_trained, 2, False))
+
+
+def test_the_second_run_for_a_subclass_draws_no_random_number():
+    def draws(call):
+        torch.manual_seed(0)
+        u = call(lambda x: (x + torch.rand(2)).sin(), rows(columns=2).as_subclass(Labelled).requires_grad_())
+        return u, torch.rand(())
+
+    with forward_only():
+        assert_close(draws(lambda fn, x: ops.taylor(fn, x, 2)), draws(lambda fn, x: fn(x)))

@@ -43,3 +43,38 @@ def test_grad_mode_comes_back_after_a_hook_turned_it_off(hook):
     hooks = callback(pl, **{hook: lambda *_: torch.set_grad_enabled(False)})
     got = trainer(pl, InputGradCallback(), hooks).predict(module(pl), loader(5))
     assert_close(torch.cat(got), true_score(points(5)))
+
+
+def test_a_hook_may_resize_a_parameter_that_has_a_pending_gradient():
+    net = Wave()
+    net(points(2)).sum().backward()
+    with input_grad_mode(net):
+        net.head.bias.data = torch.zeros(3)
+    assert (net.head.bias.grad, net.head.weight.grad is None) == (None, False)
+
+
+def test_a_list_state_that_was_rewritten_keeps_no_graph():
+    def step(self, x):
+        held.extend(state.requires_grad for state in self.scores.value)
+        self.scores.value[:] = [score(self.net, x)]
+
+    held, model = [], module(pl, step=step)
+    model.scores = CatMetric()
+    trainer(pl, InputGradCallback()).test(model, loader(6), verbose=False)
+    assert held == [False, False]
+
+
+def test_modes_come_back_through_train_and_after_an_error():
+    class Merging(Wave):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    def fail(self, x):
+        raise ValueError("bad sample")
+
+    model = module(pl, Merging(), fail)
+    model.net.head.eval()
+    with pytest.raises(ValueError, match="bad sample"):
+        trainer(pl, InputGradCallback()).test(model, loader())
+    assert (model.training, model.net.is_merged, model.net.head.training) == (True, False, False)

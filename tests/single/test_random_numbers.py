@@ -123,3 +123,25 @@ def test_the_same_after_resuming_with_the_generator_from_the_checkpoint():
 
     fit(1)
     assert fit(3, "1.ckpt") == fit(3)
+
+
+def test_an_error_in_validation_leaves_the_generators_to_training():
+    def fail(self, x):
+        raise ValueError("bad sample")
+
+    seen = []
+    model = module(pl, step=fail, on_train_batch_end=lambda *_: seen.append(states()))
+    with pytest.raises(ValueError, match="bad sample"):
+        trainer(pl, InputGradCallback(), num_sanity_val_steps=0).fit(model, loader(2), loader(1))
+    assert seen == [states()]
+
+
+def test_a_seed_from_the_start_of_training_reaches_validation():
+    def validated(seed):
+        torch.manual_seed(0)
+        drawn = []
+        hooks = {"step": lambda *_: drawn.append(torch.rand(())), "on_train_start": lambda _: torch.manual_seed(seed)}
+        trainer(pl, InputGradCallback(), num_sanity_val_steps=0).fit(module(pl, **hooks), loader(2), loader(1))
+        return drawn
+
+    assert validated(1) == validated(1) != validated(2)
