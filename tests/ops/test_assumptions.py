@@ -71,6 +71,7 @@ def test_random_masks_infinities_and_saturation_in_values_and_weight_gradients(s
         assert_close(ours, stock, rtol=0, atol=scale * (2e-2 if dtype == torch.float32 else 1e-7), equal_nan=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="a fully masked token gives NaN in this torch")
 def test_masked_attention_stays_on_the_forward_path():
     net = mlp()
     with forward_only():

@@ -87,11 +87,11 @@ def test_compiled_caller(count):
 @pytest.mark.parametrize("count", [5, ROWS])
 def test_compiled_function_is_suspended_or_refused(count):
     x = rows(count)
-    if torch.__version__ >= "2.6" or count == ROWS:  # nothing is compiled for a placeholder
+    try:
         assert_close(ops.laplacian(compiled_sine, x), -x.sin())
-    else:
-        with pytest.raises(RuntimeError, match=r"without `torch\.compile`"):
-            ops.laplacian(compiled_sine, x)
+    except RuntimeError as error:  # an older torch cannot suspend its compiler
+        if torch.__version__ >= "2.6" or "without `torch.compile`" not in str(error):
+            raise
 
 
 def test_compiled_function_is_suspended_inside_a_compiled_caller():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward.steps import Step
-from lightning_inputgrad.ops._forward.values import Shape, Unsupported, Value
+from lightning_inputgrad.ops._forward.values import COMPLEX, Shape, Unsupported, Value
 
 # Constants up to this size are copied, which also lays a weight out for the quickest product.
 _LARGEST_COPY = 2**18
@@ -91,7 +91,7 @@ class Program:
             raise Unsupported("it uses a tensor on another device")
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         if tensor.is_complex():
-            dtype = self.dtype.to_complex()
+            dtype = COMPLEX[self.dtype]
         shape = (1,) * (ndim - tensor.ndim) + tuple(tensor.shape)
         value = Value(len(self.values), shape, axis, dtype, 0, tensor.requires_grad, laps)
         self.values.append(value)

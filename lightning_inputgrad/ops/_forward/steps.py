@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_inputgrad.ops._forward import jets, pointwise, products
 from lightning_inputgrad.ops._forward.slopes import Quadratic, Slopes
 from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
-from lightning_inputgrad.ops._forward.values import Shape, Value
+from lightning_inputgrad.ops._forward.values import COMPLEX, REAL, Shape, Value
 
 Flags = tuple[bool, ...]
 Gradients = Sequence[Tensor | None]
@@ -296,10 +296,10 @@ class Sum(Step):
 
 class ToComplex(Step):
     def dtype(self, operands: Sequence[Value]) -> torch.dtype:
-        return operands[0].dtype.to_complex()
+        return COMPLEX[operands[0].dtype]
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].to(operands[0].dtype.to_complex())
+        return operands[0].to(COMPLEX[operands[0].dtype])
 
     def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
         return [gradient.real.contiguous()]
@@ -309,7 +309,7 @@ class ToParts(Step):
     """The real and the imaginary part, on a new last axis."""
 
     def dtype(self, operands: Sequence[Value]) -> torch.dtype:
-        return operands[0].dtype.to_real()
+        return REAL[operands[0].dtype]
 
     def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
         return torch.view_as_real(operands[0]).clone()

@@ -23,7 +23,7 @@ from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.rules import generic, rule_of
 from lightning_inputgrad.ops._forward.rules.operands import detached
 from lightning_inputgrad.ops._forward.rules.registry import Rule
-from lightning_inputgrad.ops._forward.values import Unsupported, Value
+from lightning_inputgrad.ops._forward.values import COMPLEX, Unsupported, Value
 
 
 def record(fn: Callable[[Tensor], Tensor], x: Tensor, rows: int, draws: Draws) -> Program:
@@ -144,7 +144,7 @@ class Tape(torch_private.DispatchMode):
         if is_complex and (in_place or not rule.takes_complex):
             raise Unsupported("it has no forward rule for complex numbers")
         values = self._apply_rule(rule, operation.functional, args, kwargs, layouts[0].dtype, follows)
-        if follows and layouts[0].dtype not in (program.dtype, program.dtype.to_complex()):
+        if follows and layouts[0].dtype not in (program.dtype, COMPLEX[program.dtype]):
             raise Unsupported("it changes the dtype")
         for value, layout in zip(values, layouts, strict=True):
             if isinstance(value, Value) and (

@@ -6,6 +6,10 @@ import torch
 
 Shape = tuple[int, ...]
 
+# `dtype.to_complex()` and `to_real()` corrupt a reference count in torch 2.3.
+COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
+REAL = {complex_dtype: real_dtype for real_dtype, complex_dtype in COMPLEX.items()}
+
 
 class Unsupported(RuntimeError):
     """The forward rules cannot follow ``fn``. The message says why."""

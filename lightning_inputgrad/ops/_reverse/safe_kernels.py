@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._utils.containers import map_tensors, tensors_in
-from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, nodes_behind
+from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, leaves_behind, nodes_behind
 from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
 
@@ -57,7 +56,9 @@ class SafeKernels(TorchFunctionMode):
 
 def depends_on(outputs: Any, x: Tensor) -> bool:
     tensors = list(tensors_in(outputs))
-    return any(tensor is x for tensor in tensors) or get_gradient_edge(x).node in nodes_behind(*tensors)
+    if x.is_leaf:
+        return any(leaf is x for leaf in leaves_behind(*tensors))
+    return x.grad_fn in nodes_behind(*tensors)
 
 
 def _are_real_and_alike(*operands: Any) -> bool:

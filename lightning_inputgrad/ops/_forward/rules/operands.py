@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
 from lightning_inputgrad.ops._forward.program import Program
-from lightning_inputgrad.ops._forward.values import Shape, Unsupported, Value
+from lightning_inputgrad.ops._forward.values import COMPLEX, Shape, Unsupported, Value
 
 Operand = Value | Tensor | complex
 
@@ -59,7 +59,7 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
 
 def as_constant(program: Program, operand: Any, ndim: int, axis: int | None, laps: int) -> Value:
     if not isinstance(operand, Tensor):
-        dtype = program.dtype.to_complex() if isinstance(operand, complex) else program.dtype
+        dtype = COMPLEX[program.dtype] if isinstance(operand, complex) else program.dtype
         operand = torch.full((), operand, dtype=dtype, device=program.device)
     return program.constant(operand, ndim, axis, laps)
 
