@@ -9,7 +9,7 @@ from lightning_inputgrad.ops._forward import steps
 from lightning_inputgrad.ops._forward.program import Instruction, Program
 
 # With fewer inputs, multiplying out their unit vectors costs nothing worth saving.
-_FEWEST_PLAIN_INPUTS = 8
+_FEWEST_PLAIN_INPUTS = 32
 
 
 def improve(program: Program) -> None:
