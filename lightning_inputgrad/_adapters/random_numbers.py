@@ -27,8 +27,9 @@ class RandomNumbers(Participant):
         self._before_loading: States = {}
         self._loaded: States = {}
         self._has_trained = False
-        # Training's states while a validation runs, and those that its start hooks may have saved.
+        # While a validation runs: training's states, its own first ones, and those that its start hooks may save.
         self._set_aside: States = {}
+        self._seeded: States = {}
         self._seen_by_hooks: States = {}
         self._used_in_validation: set[str] = set()
 
@@ -66,6 +67,7 @@ class RandomNumbers(Participant):
             try:
                 for generator in self._generators():
                     generator.seed(self._seed_for(generator, position))
+                self._seeded = self._states()
                 return proceed()
             finally:
                 self._set_states(self._set_aside)
@@ -85,7 +87,7 @@ class RandomNumbers(Participant):
     def around_end_hooks(self, proceed: Proceed) -> None:
         """These hooks save checkpoints and set seeds, so they get training's generators."""
         last, training, self._set_aside = self._states(), self._set_aside, {}
-        self._used_in_validation |= {name for name, state in self._seen_by_hooks.items() if last[name] != state}
+        self._used_in_validation |= {name for name, state in self._seeded.items() if last[name] != state}
         self._set_states(training)
         proceed()
         for name, state in self._states().items():

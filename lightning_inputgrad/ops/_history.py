@@ -62,13 +62,15 @@ def history_of(fn: Callable, layout: Hashable) -> History:
 
 
 def _parts_of(fn: Any) -> list[Any]:
-    """The function, and what it is bound to or closes over."""
+    """The function, and what it is bound to, closes over or takes from a script's globals."""
     if isinstance(fn, partial):
         return [*_parts_of(fn.func), *fn.args, *fn.keywords.values()]
     if isinstance(fn, nn.Module):
         return [fn]
     cells = [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
-    return [fn, getattr(fn, "__self__", None), *cells, *(getattr(fn, "__defaults__", None) or ())]
+    names = fn.__code__.co_names if hasattr(fn, "__globals__") else ()
+    modules = [value for name in names if isinstance(value := fn.__globals__.get(name), nn.Module)]
+    return [fn, getattr(fn, "__self__", None), *cells, *modules, *(getattr(fn, "__defaults__", None) or ())]
 
 
 def _signature(part: Any) -> object:

@@ -347,3 +347,11 @@ def test_a_write_to_a_complex_tensor_shows_in_its_conjugate():
         return conjugate.real
 
     assert_close(ops.laplacian(fn, rows()), -2 * rows().cos())
+
+
+def test_a_script_that_replaces_its_global_model_is_checked_anew(monkeypatch):
+    said = []
+    for model in (nn.Softmax(1), nn.Softmax(0)):
+        monkeypatch.setitem(globals(), "MODEL", model)
+        said.append(len(said_by(lambda: ops.jacobian(lambda x: MODEL(x), rows(4)))))  # noqa: F821
+    assert said == [0, 1]

@@ -145,3 +145,15 @@ def test_a_seed_from_the_start_of_training_reaches_validation():
         return drawn
 
     assert validated(1) == validated(1) != validated(2)
+
+
+def test_fits_in_a_row_get_new_points_from_a_loader_that_draws():
+    seen = []
+    model = module(
+        pl,
+        step=lambda self, x: seen.append(x.item()),
+        val_dataloader=lambda self: torch.utils.data.DataLoader(np.random.rand(1)),
+    )
+    for _ in range(3):
+        trainer(pl, InputGradCallback(), limit_train_batches=1).fit(model, loader(2))
+    assert len(set(seen)) == 3

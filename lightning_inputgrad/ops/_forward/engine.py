@@ -33,7 +33,9 @@ class ForwardPass(Engine):
             self._x = x.clone() if with_graph or x.is_inference() else x.detach()
             self._sources = [self._x, *(constant.snapshot(x.device, with_graph) for constant in program.constants)]
         self._checksums: list[Tensor] = []
-        direction_bytes = min(len(x), chunks.fewest_points(program)) * program.widest_point * x.element_size()
+        # A direction takes a stream of the smallest chunk, or its own unit vector if that is larger.
+        stream_entries = min(len(x), chunks.fewest_points(program)) * program.widest_point
+        direction_bytes = max(stream_entries, x.shape[1]) * x.element_size()
         self._block = max(_BLOCK_CHUNKS * chunks.chunk_bytes(x.device) // direction_bytes - 2, 1)
 
     def trainable_nodes(self) -> list[Any]:
