@@ -103,6 +103,15 @@ def test_public_names():
         "gather",
         "input_grad_mode",
     ]
-    assert ops.__all__ == ["derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian", "partials"]
+    assert ops.__all__ == [
+        "derivatives",
+        "divergence",
+        "grad",
+        "hessian",
+        "jacobian",
+        "laplacian",
+        "partials",
+        "taylor",
+    ]
     assert metrics.__all__ == ["RelativeL2Error", "ResidualNorm"]
     assert remote.__all__ == ["process_map", "recv", "send"]
