@@ -58,14 +58,6 @@ class Loaders(Participant):
         return getattr(self.trainer, f"limit_{'val' if self.stage == 'validate' else self.stage}_batches")
 
     @override
-    def around_trainer_call(self, proceed: Proceed) -> Any:
-        try:
-            return proceed()
-        finally:
-            for shown in self._shown.values():
-                shown.stop_workers()
-
-    @override
     def around_run(self, proceed: Proceed) -> Any:
         self._had_batch = False
         ordered_batches.clear()

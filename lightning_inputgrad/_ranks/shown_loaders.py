@@ -58,9 +58,6 @@ class ShownLoader:
                 vars(self.shard)[name] = self._attributes[name] = value  # a hook has changed it
         torch_private.restart_held_iterators(self.shard)
 
-    def stop_workers(self) -> None:
-        torch_private.replace_samplers(self.shard)
-
 
 def whole_loader(loader: DataLoader) -> DataLoader:
     """The user's loader behind one that was shown, and has come back for training or another evaluation."""

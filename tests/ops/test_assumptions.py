@@ -184,6 +184,7 @@ def test_training_under_fabric(precision):
     assert_close(net[0].weight.grad, reference[0].weight.grad, rtol=0.1, atol=1e-3)
     assert precision != "32-true" or not reasons
     if precision != "32-true" and hasattr(type(wrapped), torch_private.FABRIC_BACKWARD_GUARD):
+        ops.laplacian(wrapped, x)
         with pytest.raises(RuntimeError, match=r"fabric\.backward"):  # its guard is back
             wrapped(x).sum().backward()
 
@@ -344,9 +345,9 @@ def test_a_write_to_a_complex_tensor_shows_in_its_conjugate():
         wave = torch.exp(1j * x) + 0
         conjugate = wave.conj()
         wave.mul_(2)
-        return conjugate.real
+        return conjugate.imag
 
-    assert_close(ops.laplacian(fn, rows()), -2 * rows().cos())
+    assert_close(ops.laplacian(fn, rows()), 2 * rows().sin())
 
 
 def test_a_script_that_replaces_its_global_model_is_checked_anew(monkeypatch):

@@ -186,7 +186,7 @@ def test_rows_in_another_order_are_not_mixed_up(fn):
 @pytest.mark.filterwarnings("ignore:The rows of")
 def test_a_result_whose_points_have_changed_places():
     def fn(x):
-        return x.sin().transpose(0, 1).reshape(20, 3, 2)
+        return x.sin()[:, :1].expand(-1, len(x)).T
 
-    x = rows(60, 2).view(20, 3, 2)
+    x = rows()
     assert_close(ops.derivatives(fn, x).value, fn(x))
