@@ -26,6 +26,11 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
+def is_plain_shuffle(sampler: Any) -> bool:
+    """Whether it is what ``shuffle=True`` makes: each sample once, in a random order."""
+    return type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
 def batch_sampler_of(loader: DataLoader) -> Any:
     """A subclass may repeat its batch sampler for ever to keep its workers, and end each epoch by its own length."""
     batches = loader.batch_sampler
@@ -163,8 +168,7 @@ class Source:
             size = size if self._ordered else min(size, sampler.total_size)
             shuffle = sampler.shuffle and not self._in_data_order
             return copy_with(sampler, num_replicas=1, rank=0, num_samples=size, total_size=size, shuffle=shuffle)
-        is_shuffle = type(sampler) is RandomSampler and not sampler.replacement
-        if self._in_data_order and is_shuffle and len(sampler) == len(sampler.data_source):
+        if self._in_data_order and is_plain_shuffle(sampler):
             return range(len(sampler))
         return sampler
 

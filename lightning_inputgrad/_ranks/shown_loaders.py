@@ -8,9 +8,16 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_inputgrad._ranks.samplers import Source, copy_with, length_of, sampler_of, with_samplers
+from lightning_inputgrad._ranks.samplers import (
+    Source,
+    copy_with,
+    is_plain_shuffle,
+    length_of,
+    sampler_of,
+    with_samplers,
+)
 from lightning_inputgrad._upstream import torch_private
 
 
@@ -18,7 +25,7 @@ class PlainShard(DistributedSampler):
     """One rank's samples, without padding. Other attributes come from the ``whole`` sampler."""
 
     def __init__(self, whole: Any, rank: int, world_size: int) -> None:
-        shuffle = type(whole) is RandomSampler and not whole.replacement and len(whole) == len(whole.data_source)
+        shuffle = is_plain_shuffle(whole)
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         super().__init__(range(len(whole)), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
         self.whole = whole

@@ -95,10 +95,10 @@ class Points:
     def _parts(self, matrix: Tensor, shapes: list[Shape]) -> list[Tensor]:
         if len(shapes) == 1:
             return [self.shaped(matrix, shapes[0])]
-        widths = list(map(math.prod, shapes))
+        ranges = column_ranges(list(map(math.prod, shapes)))
         return [
-            self.shaped(matrix[:, end - width : end].contiguous(), shape)
-            for shape, width, end in zip(shapes, widths, accumulate(widths), strict=True)
+            self.shaped(matrix[:, columns.start : columns.stop].contiguous(), shape)
+            for shape, columns in zip(shapes, ranges, strict=True)
         ]
 
     def _flat(self, tensor: Tensor) -> Tensor:
@@ -127,6 +127,11 @@ class Points:
         if len(kinds := {(tensor.dtype, tensor.device) for tensor in self.tensors}) > 1:
             found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
             raise TypeError(f"Expected the tensors of `x` to share one dtype and device, but got {found}.")
+
+
+def column_ranges(widths: Sequence[int]) -> list[range]:
+    """Where tensors of these widths lie when they stand side by side."""
+    return [range(end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
 
 
 def _axis_of_rows(leading: Shape) -> int:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import accumulate, combinations_with_replacement, product
+from itertools import combinations_with_replacement, product
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from lightning_inputgrad.ops._forward.engine import ForwardPass
 from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._forward.values import Unsupported
 from lightning_inputgrad.ops._operators import HIGHEST_FORWARD_ORDER, cost_of
-from lightning_inputgrad.ops._points import Inputs, Points
+from lightning_inputgrad.ops._points import Inputs, Points, column_ranges
 from lightning_inputgrad.ops._protocol import Index
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 from lightning_inputgrad.ops._settings import TWICE_DIFFERENTIABLE
@@ -87,7 +87,7 @@ def taylor(
 @lru_cache(64)
 def _plan(named: int | Indices, widths: tuple[int, ...], marked: tuple[bool, ...]) -> tuple[Indices, Cost]:
     """The entries of the table, and their cost."""
-    groups = [group for group, flag in zip(_columns(widths), marked, strict=True) if flag]
+    groups = [group for group, flag in zip(column_ranges(widths), marked, strict=True) if flag]
     columns = [column for group in groups for column in group]
     too_many = (), Cost(0, 0, 0, obstacle="The table of derivatives would be too large")
     if isinstance(named, int):
@@ -104,10 +104,6 @@ def _plan(named: int | Indices, widths: tuple[int, ...], marked: tuple[bool, ...
         return too_many
     indices = closure(tuple(sorted(completed)))
     return indices, cost_of(named)._replace(directions=len(indices) - 1, streams=len(indices))
-
-
-def _columns(widths: Sequence[int]) -> list[range]:
-    return [range(end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
 
 
 def _next(index: Index, column: int) -> Index:
@@ -162,7 +158,7 @@ class _Table:
         if any(map(torch_private.is_still_to_run, self.trainable_nodes)):
             return None
         is_asked = [alias.requires_grad and torch_private.is_still_to_run(alias.grad_fn) for alias in self.aliases]
-        groups = _columns(self.points.widths)
+        groups = column_ranges(self.points.widths)
         needed = [
             _next(index, column) for group, flag in zip(groups, is_asked, strict=True) if flag for column in group
         ]
