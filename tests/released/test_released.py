@@ -27,7 +27,7 @@ METRIC_VALUES = [0.2, 17**0.5, ((3**1.5 + 5**1.5) / 2) ** (1 / 1.5), 5]
 FLAGS = [True, False, False, True]
 
 
-@pytest.fixture(params=["586fbcf", "1f49814"])
+@pytest.fixture(params=["586fbcf", "1f49814", "11f6dcf"])
 def release(request):
     return Path(__file__).with_name(request.param)
 
