@@ -1,18 +1,28 @@
 """Derivatives with respect to inputs in Lightning's validation, test and prediction."""
 
-import sys
+import importlib
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from lightning_inputgrad._adapters.callback import InputGradCallback
-from lightning_inputgrad._adapters.packages import missing_name, register_strategy_name
-from lightning_inputgrad._adapters.strategy import InputGradStrategyMixin
-from lightning_inputgrad._core.mode import input_grad_mode
-from lightning_inputgrad._ranks.gathering import gather
-from lightning_inputgrad._ranks.rendezvous import RankSyncError
+from lightning_inputgrad._callback import PACKAGES, InputGradCallback
+from lightning_inputgrad._distributed.failures.meetings import RankSyncError
+from lightning_inputgrad._distributed.gathering import gather
+from lightning_inputgrad._evaluation.mode import input_grad_mode
+from lightning_inputgrad._pickles import register_old_modules
+from lightning_inputgrad._strategy import InputGradStrategyMixin
+from lightning_inputgrad._utils.patching import publish
 
 __all__ = ["InputGradCallback", "InputGradStrategyMixin", "RankSyncError", "gather", "input_grad_mode"]
-register_strategy_name()
+publish(__name__)
+register_old_modules()
+
+for _package in PACKAGES:
+    importlib.import_module(f"{_package}.strategies").StrategyRegistry.register(
+        "ddp_inputgrad",
+        importlib.import_module(f"{__name__}.{_package.removesuffix('.pytorch')}").InputGradDDPStrategy,
+        description="DDP with input derivatives and exact evaluation",
+        override=True,
+    )
 
 
 if TYPE_CHECKING:
@@ -22,4 +32,4 @@ else:
     def __getattr__(name: str) -> str:
         if name == "__version__":
             return version("lightning-inputgrad")
-        raise missing_name(name, sys._getframe(1))  # noqa: SLF001
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -80,6 +80,10 @@ class RelativeL2Error(_Error):
         return self.squared_error.sqrt() / self.squared_target.sqrt()
 
 
+def _total_name(p: float) -> str:
+    return f"total_{p}".replace(".", "_")
+
+
 class ResidualNorm(_Error):
     """The p-mean of the absolute values seen, ``mean(|r| ** p) ** (1 / p)``. NaN if there are none.
 
@@ -99,9 +103,16 @@ class ResidualNorm(_Error):
             raise ValueError(f"Expected `p` to be a positive number or float('inf'), but got {p!r}.")
         self.p = p
         # Named after p: a `MetricCollection` makes metrics share states that have the same names and first values.
-        self._total = f"total_{p}".replace(".", "_")
+        self._total = _total_name(p)
         self._add_total(self._total, "max" if math.isinf(p) else "sum")
         self._add_total("count")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Saved with `p=2.0` for `p=2`, or the other way round.
+        for p in (float(self.p), int(self.p)) if float(self.p).is_integer() else ():
+            if prefix + _total_name(p) in state_dict:
+                state_dict[prefix + self._total] = state_dict.pop(prefix + _total_name(p))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def update(self, residual: Tensor) -> None:
         if residual.numel():

@@ -2,7 +2,7 @@
 
 from pytorch_lightning.strategies import DDPStrategy
 
-from lightning_inputgrad._adapters.strategy import InputGradStrategyMixin
+from lightning_inputgrad._strategy import InputGradStrategyMixin
 
 __all__ = ["InputGradDDPStrategy"]
 

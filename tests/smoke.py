@@ -1,4 +1,4 @@
-"""The strategy on the best backend at hand, against one process: uneven data, attention, autocast and a failure."""
+"""The plugin on the best backend at hand, against one process: uneven data, attention, autocast and a failure."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_inputgrad import gather
+from lightning_inputgrad import InputGradCallback, gather
 from lightning_inputgrad.metrics import ResidualNorm
 from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
 from tests.support.models import Stream, Wave, loader, module, points, score, trainer
@@ -46,8 +46,10 @@ def make_model():
 
 def make_trainer(backend, devices, strategy=None, **options):
     placed = {"process_group_backend": backend, "parallel_devices": list(map(torch.device, devices))}
-    ours = InputGradDDPStrategy(**placed, **strategy or {})
-    return trainer(pl, strategy=ours, accelerator=devices[0].split(":")[0], **options)
+    options["accelerator"] = devices[0].split(":")[0]
+    if strategy is None:  # the callback alone
+        return trainer(pl, InputGradCallback(), strategy=pl.strategies.DDPStrategy(**placed), **options)
+    return trainer(pl, strategy=InputGradDDPStrategy(**placed, **strategy), **options)
 
 
 def _rank(rank, backend, devices):

@@ -17,9 +17,9 @@ FILES = {
 LAYERS = [
     {"_upstream"},
     {"_utils"},
-    {"_core", "ops", "remote", "metrics"},
-    {"_ranks"},
-    {"_adapters", "lightning", "lightning_fabric", "pytorch_lightning"},
+    {"_evaluation", "ops", "remote", "metrics"},
+    {"_distributed"},
+    {"_callback", "_options", "_pickles", "_strategy"},
 ]
 
 

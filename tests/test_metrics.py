@@ -95,3 +95,13 @@ def test_on_apple_silicon(case):
     metric, reference, data = case
     metric.to("mps").update(*(tensor.float().to("mps") for tensor in data))
     assert_close(metric.compute(), reference(*data), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(2, 2.0), (2.0, 2)])
+def test_a_whole_p_loads_however_it_was_spelled(saved, loaded):
+    source, target = ResidualNorm(saved), ResidualNorm(loaded)
+    source.persistent(True), target.persistent(True)
+    source.update(torch.tensor([3.0, -3.0]))
+    target.load_state_dict(source.state_dict())
+    target.update(torch.tensor([3.0]))
+    assert (target.compute(), target.count) == (3, 3)

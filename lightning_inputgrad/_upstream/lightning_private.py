@@ -1,6 +1,7 @@
 """Private parts of Lightning. Its objects arrive as arguments, so that this serves both of its packages."""
 
 import importlib
+from collections import UserList
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,6 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 Seams = dict[str, tuple[Any, str]]
+
+_PACKAGES = ("pytorch_lightning.", "lightning.pytorch.")
+_COLLECTIVES = ("barrier", "broadcast", "reduce", "reduce_boolean_decision", "all_gather")
 
 # --- Where the loops can be entered ---
 
@@ -17,47 +21,102 @@ def evaluation_loop(trainer: Any, stage: str) -> Any:
 
 
 def seams(trainer: Any, stage: str) -> Seams:
-    """For each seam that ``Participant`` declares, the object and the method that it stands for."""
-    loop, strategy = evaluation_loop(trainer, stage), trainer.strategy
+    """The object and the method behind each seam of this Trainer call, in the order in which they are entered."""
+    loop, strategy, is_predicting = evaluation_loop(trainer, stage), trainer.strategy, stage == "predict"
     found = {
+        # Places the model and wraps it in DDP, after all `setup` hooks.
+        "strategy_setup": (strategy, "setup"),
+        # Training or one evaluation, with all its hooks.
         "trainer_call": (trainer, "_run_stage"),
-        "checkpoint": (trainer._checkpoint_connector, "dump_checkpoint"),
+        # One evaluation. The batch size finder starts further ones from inside its hooks.
         "run": (loop, "run"),
+        # Requests the loaders and counts their batches, unless that has been done. `fit` also calls it between runs.
         "setup_data": (loop, "setup_data"),
+        "request_loaders": (loop._data_source, "dataloader"),
+        # Returns a loader with its distributed sampler. Training loaders pass here too.
         "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
+        # Starts iterating over the loaders.
         "reset": (loop, "reset"),
+        # Sets eval mode, and calls `on_*_start` and `on_*_epoch_start`.
         "start_hooks": (loop, "on_run_start"),
+        # One batch with its hooks. The last argument is set if the step fetches for itself.
+        "batch": (loop, "_predict_step" if is_predicting else "_evaluation_step"),
+        # Returns a batch on the device. Training and the user's own code pass here too.
         "transfer": (strategy, "batch_to_device"),
-        "step": (strategy, "validation_step" if stage == "validate" else f"{stage}_step"),
+        "step": (strategy, f"{hook_prefix(stage)}_step"),
+        # All that follows the batches. Returns the results of the run.
         "epoch_end": (loop, "on_run_end"),
+        # `on_validation_end`, `on_test_end` or `on_predict_end`.
+        "end_hooks": (loop, "_on_predict_end" if is_predicting else "_on_evaluation_end"),
+        # After the `on_exception` hooks of the callbacks.
+        "exception": (strategy, "on_exception"),
+        # The end of the call, whichever way it went.
+        "teardown": (strategy, "teardown"),
+        # These can come at any time.
+        "checkpoint": (trainer._checkpoint_connector, "dump_checkpoint"),
+        "sigterm": (trainer._signal_connector, "_sigterm_notifier_fn"),
+        **{name: (strategy, name) for name in _COLLECTIVES},
     }
-    if stage == "predict":
-        return found | {
-            "batch": (loop, "_predict_step"),
-            "writer_indices": (loop, "_store_data_for_prediction_writer"),
-            "end_hooks": (loop, "_on_predict_end"),
-        }
+    if is_predicting:
+        # Looks up the sample indices of a batch for prediction writers.
+        return found | {"writer_indices": (loop, "_store_data_for_prediction_writer")}
     found |= {
-        "batch": (loop, "_evaluation_step"),
+        # One `self.log`, from a step or a hook.
         "log": (loop._results, "log"),
+        # Computes the logged values, as for `trainer.callback_metrics`.
         "read_logs": (loop._results, "metrics"),
+        # Adds the logged values of one loader to the results.
         "store_logs": (loop, "_store_dataloader_outputs"),
+        # The epoch-end hooks have run. Training epochs pass here too.
         "close_logs": (trainer._logger_connector, "on_epoch_end"),
-        "end_hooks": (loop, "_on_evaluation_end"),
     }
-    if trainer.state.fn == "fit":
-        found |= {
-            "setup_training_data": (trainer.fit_loop, "setup_data"),
-            "training_limits": (trainer.fit_loop, "_load_combined_loader_states"),
-            "training_batch": (trainer.fit_loop.epoch_loop, "advance"),
-            "validation_due": (trainer.fit_loop.epoch_loop, "_should_check_val_fx"),
-            "training_end": (trainer.fit_loop, "on_run_end"),
-            "load_checkpoint": (trainer._checkpoint_connector, "_restore_modules_and_callbacks"),
-        }
-        for callback in trainer.callbacks:
-            if isinstance(callback, _module(loop, "callbacks").ModelSummary):
-                found["model_summary"] = (callback, "_summary")
+    return found | _training_seams(trainer) if trainer.state.fn == "fit" else found
+
+
+def _training_seams(trainer: Any) -> Seams:
+    fit_loop, epoch_loop, strategy = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.strategy
+    found = {
+        # Restores the model and the callbacks, with their hooks, if there is a checkpoint to resume from.
+        "load_checkpoint": (trainer._checkpoint_connector, "_restore_modules_and_callbacks"),
+        # Requests the training loaders, unless they need no reloading.
+        "setup_training_data": (fit_loop, "setup_data"),
+        # The limits of the training loaders are known, and nothing has been derived from them yet.
+        "training_limits": (fit_loop, "_load_combined_loader_states"),
+        # Fetches and trains one batch. Raises `StopIteration` at the end of the epoch.
+        "training_batch": (epoch_loop, "advance"),
+        "optimizer_step": (strategy, "optimizer_step"),
+        # The backward pass, without its hooks.
+        "backward": (strategy.precision_plugin, "backward"),
+        # The optimizers have stepped, and `on_train_batch_end` is next.
+        "batch_trained": (epoch_loop.batch_progress, "increment_processed"),
+        # Returns whether a validation follows this training batch.
+        "validation_due": (epoch_loop, "_should_check_val_fx"),
+        # Calls `on_train_end`.
+        "training_end": (fit_loop, "on_run_end"),
+    }
+    if hasattr(strategy, "configure_ddp"):
+        found["configure_ddp"] = (strategy, "configure_ddp")
+    if broadcasts_sigterm(trainer):
+        found["sigterm_broadcast"] = (epoch_loop, "_broadcast_sigterm_tensor")
+    for callback in trainer.callbacks:
+        if isinstance(callback, _module(strategy, "callbacks").ModelSummary):
+            # Returns the summary that `fit` prints. It runs the model on its `example_input_array`.
+            found["model_summary"] = (callback, "_summary")
     return found
+
+
+def hook_prefix(stage: str) -> str:
+    return "validation" if stage == "validate" else stage
+
+
+def has_user_hook(trainer: Any, *names: str) -> bool:
+    """Whether any hook of these names leads to code that is not Lightning's own."""
+    writer = _module(trainer.strategy, "callbacks").BasePredictionWriter
+    for owner in (trainer.lightning_module, trainer.datamodule, *trainer.callbacks):
+        modules = [getattr(getattr(owner, name), "__module__", None) for name in names if hasattr(owner, name)]
+        if isinstance(owner, writer) or not all(f"{module}.".startswith(_PACKAGES) for module in modules):
+            return True
+    return False
 
 
 def is_tuner_exit(error: BaseException) -> bool:
@@ -73,6 +132,27 @@ def _module(beside: Any, name: str) -> Any:
     """A module of the Lightning package that the loop or strategy ``beside`` comes from."""
     is_unified = any(kind.__module__.startswith("lightning.pytorch.") for kind in type(beside).__mro__)
     return importlib.import_module(f"{'lightning.pytorch' if is_unified else 'pytorch_lightning'}.{name}")
+
+
+def was_given_to_ddp(strategy: Any, option: str) -> bool:
+    return option in getattr(strategy, "_ddp_kwargs", ())
+
+
+# --- SIGTERM ---
+
+
+def broadcasts_sigterm(trainer: Any) -> bool:
+    """Whether each training batch starts with a collective that passes on rank 0's signal (Lightning 2.5.2)."""
+    return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+
+
+def mark_sigterm(trainer: Any) -> None:
+    """Lightning's loops then raise at their next check."""
+    trainer._signal_connector.received_sigterm = True
+
+
+def sigterm_exception(trainer: Any) -> type[SystemExit]:
+    return _module(trainer.strategy, "utilities.exceptions").SIGTERMException
 
 
 # --- Launchers ---
@@ -119,9 +199,13 @@ def combined(loop: Any) -> Combined:
     return Combined([], "sequential") if loader is None else Combined(loader.flattened, loader._mode)
 
 
-def set_loaders(loop: Any, loaders: list[Any]) -> None:
-    """An iterator that has started keeps the list that it found."""
-    loop._combined_loader.flattened = loaders
+def is_combined(loop: Any, loaders: Any) -> bool:
+    return isinstance(loaders, _module(loop, "utilities").CombinedLoader)
+
+
+def last_fetched(loop: Any) -> Any:
+    """The last batch that a step has taken from its ``dataloader_iter``."""
+    return loop._data_fetcher._batch
 
 
 def batch_counts(loop: Any) -> list[float]:
@@ -140,7 +224,8 @@ def injects_samplers(trainer: Any) -> bool:
 
 
 def recording_batch_sampler(loop: Any, batch_sampler: Iterable[Any]) -> Any:
-    """Wrap a batch sampler so that ``BasePredictionWriter`` is told the indices. It must have a ``__dict__``."""
+    """Wrap a batch sampler so that ``BasePredictionWriter`` is told the indices."""
+    batch_sampler = batch_sampler if hasattr(batch_sampler, "__dict__") else UserList(batch_sampler)
     return _module(loop, "overrides.distributed")._IndexBatchSamplerWrapper(batch_sampler)
 
 
@@ -203,6 +288,12 @@ class Logs:
         """The accumulated value, and for a mean the number of samples that it must be divided by."""
         entry = self.entry(key)
         return entry.value, int(getattr(entry, "cumulated_batch_size", 1))
+
+    def step_value(self, key: LogKey) -> Tensor:
+        return self.entry(key)._forward_cache
+
+    def set_step_value(self, key: LogKey, value: Tensor) -> None:
+        self.entry(key)._forward_cache = value
 
     def log(self, key: LogKey, value: Any, loader: int | None, options: dict[str, Any]) -> None:
         with self._at(loader):

@@ -3,10 +3,12 @@
 Each is here because a right result needs it and torch has no public form of it. None is here for speed.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from operator import methodcaller
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -79,10 +81,31 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def may_wait_for_peers(frame: FrameType, in_training: bool) -> bool:
+def group_timeout(device: torch.device) -> float:
+    """The default group's current timeout in seconds, which a program may change at any time."""
+    group: Any = dist.group.WORLD
+    kinds = group._device_types
+    backend = group._get_backend(device if torch.device(device.type) in kinds else kinds[0])
+    # Gloo and NCCL have options. For other backends, torch has given the store the first timeout.
+    return getattr(getattr(backend, "options", None), "_timeout", default_store().timeout).total_seconds()
+
+
+# The methods of a process group that take one tensor from each rank. Each torch has one of the last two.
+GATHER_METHODS = ("allgather", "gather", "all_gather_single", "_allgather_base")
+
+
+def may_wait_for_peers(thread: int, in_training: bool) -> bool:
     """Whether a thread's innermost frame is one from which torch enters a collective."""
+    # Python 3.11 can deadlock if the collector runs inside this call.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frame = sys._current_frames().get(thread)
+    finally:
+        if was_collecting:
+            gc.enable()
     modules = ("torch.distributed", "torch.nn.parallel", *(["torch.autograd"] if in_training else []))
-    return frame.f_globals.get("__name__", "").startswith(modules)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(modules)
 
 
 # --- Autograd ---
@@ -104,23 +127,49 @@ def saved(node: Any, *names: str) -> list[Any]:
     return [getattr(node, f"_saved_{name}") for name in names]
 
 
+class BackwardPass(NamedTuple):
+    """A call of ``backward`` or of ``autograd.grad``. Outputs and inputs are tensors or gradient edges."""
+
+    outputs: tuple
+    # Empty if a ``backward`` goes to all leaves.
+    inputs: tuple
+    create_graph: bool
+    fills_grad: bool
+
+
 @contextmanager
-def around_compiled_backward(context: Callable[[tuple], Any]) -> Iterator[None]:
-    """Enter ``context(outputs)`` for each backward pass with ``create_graph=True``."""
+def around_backward(wrapper: Callable[[Callable[[], Any], BackwardPass], Any]) -> Iterator[None]:
+    """Call ``wrapper(run, backward_pass)`` in place of each backward pass, in all threads."""
     stock = torch.autograd._engine_run_backward
 
     @torch.compiler.disable
-    def run(outputs: tuple, gradients: tuple, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        if not create_graph:
-            return stock(outputs, gradients, retain_graph, create_graph, *args, **kwargs)
-        with context(outputs):
-            return stock(outputs, gradients, retain_graph, create_graph, *args, **kwargs)
+    def run(
+        outputs: tuple, gradients: tuple, retain: bool, create: bool, inputs: tuple, *args: Any, **kwargs: Any
+    ) -> Any:
+        backward_pass = BackwardPass(outputs, inputs, create, kwargs.get("accumulate_grad", False))
+        return wrapper(partial(stock, outputs, gradients, retain, create, inputs, *args, **kwargs), backward_pass)
 
     torch.autograd._engine_run_backward = run
     try:
         yield
     finally:
         torch.autograd._engine_run_backward = stock
+
+
+LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# Each thread numbers its nodes in the order in which it records them. The node of a leaf has the highest number.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+
+def caller_past_disable() -> FrameType:
+    """The frame that has called the function that asks, which ``torch.compiler.disable`` has wrapped."""
+    frame = sys._getframe(2)
+    return frame.f_back if frame.f_back and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" else frame
+
+
+# Where a grad mode that decorates a function is entered.
+DECORATOR_MODULE = "torch.utils._contextlib"
 
 
 def is_in_custom_forward() -> bool:
@@ -182,6 +231,11 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
 
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether a subclass decides what each operation does, as a masked tensor does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 class DispatchOnlyTensor(Tensor):

@@ -34,3 +34,12 @@ def has_own_sync(metric: Metric) -> bool:
 def set_computed(metric: Metric, value: Tensor | None) -> None:
     """Set what ``compute()`` returns until the next update; ``None`` makes it compute again."""
     metric._computed = value  # type: ignore[assignment]
+
+
+def set_update_count(metric: Metric, count: int) -> None:
+    metric._update_count = count
+
+
+def is_scoring_one_batch(metric: Metric) -> bool:
+    """Whether ``forward`` has put the states aside, to compute the value of its batch alone."""
+    return not metric._should_unsync

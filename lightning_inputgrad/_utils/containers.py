@@ -42,6 +42,12 @@ def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return function(data) if isinstance(data, Tensor) else _Mapping(data, function).result
 
 
+def detached(tensor: Tensor, copy: bool = False) -> Tensor:
+    result = tensor.detach().clone() if copy else tensor.detach()
+    vars(result).update(vars(tensor))  # labels and units that a subclass or the user attached
+    return result
+
+
 class _Mapping:
     def __init__(self, data: Any, function: Callable[[Tensor], Tensor]) -> None:
         self._function = function

@@ -1,7 +1,7 @@
 """Reading and extending autograd graphs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._upstream.torch_private import BackwardPass
+from lightning_inputgrad._utils.patching import SharedSetting
+
+BackwardWrapper = Callable[[Callable[[], Any], BackwardPass], Any]
+_backward_wrappers: list[BackwardWrapper] = []
 
 
 def is_recording() -> bool:
@@ -28,6 +33,26 @@ def has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+@contextmanager
+def wrapping_backward(wrapper: BackwardWrapper) -> Iterator[None]:
+    """Inside the block, each backward pass of each thread goes through ``wrapper(run, backward_pass)``."""
+    with _WRAPPED_BACKWARD:
+        _backward_wrappers.append(wrapper)
+        try:
+            yield
+        finally:
+            _backward_wrappers.remove(wrapper)
+
+
+def _run_wrapped(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
+    for wrapper in tuple(_backward_wrappers):
+        run = partial(wrapper, run, backward_pass)
+    return run()
+
+
+_WRAPPED_BACKWARD = SharedSetting(partial(torch_private.around_backward, _run_wrapped))
 
 
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
@@ -96,6 +121,24 @@ def tied(value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
     uses, such as the last bias, which it would otherwise wait for.
     """
     return _Tie.apply(value, x, *derivatives)
+
+
+def visit(*leaves: Tensor) -> None:
+    """Run a backward pass that reaches ``leaves`` with no gradient, so that DDP hears from them."""
+    start = torch.zeros((), device=leaves[0].device)
+    with torch.enable_grad():
+        _Visit.apply(start, *leaves).backward(start)
+
+
+class _Visit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, start: Tensor, *leaves: Tensor) -> Tensor:
+        return start.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+        spare_hooks_behind(ctx)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Refusal(torch.autograd.Function):

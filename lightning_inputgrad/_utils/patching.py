@@ -1,32 +1,38 @@
-"""Temporary changes to single objects, where upstream offers no hook."""
+"""Temporary changes to objects, classes and exceptions, where upstream offers no hook."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 
-class Patch:
-    """Stands in for a method of one object and calls ``wrapper(original, *args, **kwargs)``."""
+class Patch(partial):
+    """Stands in for a method of one object. As a ``partial``, it adds no frame to a traceback."""
 
-    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        self._owner, self._name, self._wrapper = owner, name, wrapper
-        self._original = getattr(owner, name)
+    _replaces: tuple[object, str]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._original, *args, **kwargs)
+    @classmethod
+    def of(cls, owner: object, name: str, *wrappers: Callable[..., Any]) -> "Patch":
+        """Each wrapper gets the next one as its first argument, and the last one gets the method."""
+        chain = getattr(owner, name)
+        for wrapper in reversed(wrappers):
+            chain = cls(wrapper, chain)
+            chain._replaces = owner, name
+        return chain
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles of the owner get the plain method, so they load without this package.
-        return getattr, (self._owner, self._name)
+        return getattr, self._replaces
 
 
 @contextmanager
-def patched(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Route ``owner.name(...)`` through ``wrapper`` inside the block."""
+def patched(owner: object, name: str, *wrappers: Callable[..., Any]) -> Iterator[None]:
+    """Route ``owner.name(...)`` through ``wrappers`` inside the block."""
     attributes = vars(owner)
     previous = attributes.get(name)
-    attributes[name] = Patch(owner, name, wrapper)
+    attributes[name] = Patch.of(owner, name, *wrappers)
     try:
         yield
     finally:
@@ -34,6 +40,20 @@ def patched(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
             del attributes[name]
         else:
             attributes[name] = previous
+
+
+@contextmanager
+def overridden(kind: type, name: str, value: object) -> Iterator[None]:
+    """Give a class another attribute inside the block, in place of its own or an inherited one."""
+    previous = vars(kind).get(name)
+    setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        if previous is None:
+            delattr(kind, name)
+        else:
+            setattr(kind, name, previous)
 
 
 @contextmanager
@@ -65,3 +85,18 @@ class SharedSetting:
             self._users -= 1
             if not self._users:
                 self._active.__exit__(None, None, None)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a hint to an exception without changing its type."""
+    if sys.version_info >= (3, 11):
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+    elif note not in str(error):
+        error.args = (f"{error}\n{note}",)
+
+
+def publish(module: str, *result_types: str) -> None:
+    """Make what ``module`` exports pickle under its name, so that private modules are free to move."""
+    for name in (*sys.modules[module].__all__, *result_types):
+        getattr(sys.modules[module], name).__module__ = module

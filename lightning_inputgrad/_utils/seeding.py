@@ -1,6 +1,5 @@
 """The global random generators of torch, NumPy and Python, behind one interface."""
 
-import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ class Generator(NamedTuple):
 
 
 def _as_bytes(state: Tensor) -> bytes:
-    return bytes(state.tolist())
+    return state.numpy().tobytes()
 
 
 def _as_tensor(state: bytes) -> Tensor:
@@ -31,6 +30,9 @@ def _as_tensor(state: bytes) -> Tensor:
 
 
 def of_torch(name: str, generator: torch.Generator) -> Generator:
+    if generator.device.type == "cuda" and hasattr(generator, "graphsafe_get_state"):
+        # A second handle on the same state. Seeding the first would also reset cuDNN's dropout for RNNs.
+        generator = generator.graphsafe_get_state()
     return Generator(
         name,
         lambda: _as_bytes(generator.get_state()),
@@ -40,16 +42,19 @@ def of_torch(name: str, generator: torch.Generator) -> Generator:
     )
 
 
-def _numpy_state() -> bytes:
-    return pickle.dumps(np.random.get_state(legacy=False))
-
-
-def _set_numpy_state(state: bytes) -> None:
-    np.random.set_state(pickle.loads(state))
+def _with_lists(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_lists(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 OUTSIDE_TORCH = (
-    Generator("numpy", _numpy_state, _set_numpy_state, lambda seed: np.random.seed(seed % 2**32)),
+    Generator(
+        "numpy",
+        lambda: _with_lists(np.random.get_state(legacy=False)),
+        np.random.set_state,
+        lambda seed: np.random.seed(seed % 2**32),
+    ),
     Generator("python", random.getstate, random.setstate, random.seed),
 )
 _ON_CPU = (of_torch("cpu", torch.default_generator), *OUTSIDE_TORCH)

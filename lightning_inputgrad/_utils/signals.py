@@ -1,11 +1,47 @@
-"""Telling whether code runs inside a signal handler."""
+"""Living with signals, which can arrive between any two lines."""
 
 import inspect
 import signal
+import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
+
+# Those with which schedulers announce the end of a job.
+_SIGNALS = [
+    number
+    for number in signal.Signals
+    if number.name[3:] in ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "URG", "XCPU", "CONT"]
+]
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off a Ctrl-C until the block has ended, so that it cannot leave a change half made."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])
+
+
+def close_whole(stack: ExitStack) -> None:
+    """Undo all that ``stack`` holds, wherever a Ctrl-C arrives."""
+    try:
+        with uninterrupted():
+            stack.close()
+    finally:
+        stack.close()  # if it came before the handler was in place
 
 
 def is_handling_signal() -> bool:
@@ -17,11 +53,3 @@ def _code_of(handler: Any) -> CodeType | None:
     while isinstance(handler, partial):
         handler = handler.func
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
-
-
-# Those with which schedulers announce the end of a job.
-_SIGNALS = [
-    number
-    for number in signal.Signals
-    if number.name[3:] in ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "URG", "XCPU", "CONT"]
-]

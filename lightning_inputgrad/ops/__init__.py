@@ -6,8 +6,11 @@ are carried forward through ``fn`` by Taylor-mode differentiation, in small chun
 ``lightning_inputgrad.ops`` to ``DEBUG`` to see why a call took autograd instead.
 """
 
+from lightning_inputgrad._utils.patching import publish
 from lightning_inputgrad.ops._grad import grad
+from lightning_inputgrad.ops._operators import Derivatives as Derivatives
 from lightning_inputgrad.ops._operators import derivatives, divergence, hessian, jacobian, laplacian, partials
 from lightning_inputgrad.ops._taylor import taylor
 
 __all__ = ["derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian", "partials", "taylor"]
+publish(__name__, "Derivatives")

@@ -4,6 +4,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad import InputGradCallback
 from tests.support.models import Wave, callback, loader, module
@@ -63,3 +64,26 @@ def _swapped(rank, ours, hook):
 @pytest.mark.parametrize("hook", ["on_validation", "on_validation_epoch"])
 def test_swapped_in_average_is_rank_zeros_and_goes_back_unchanged(ours, hook):
     assert on_ranks(_swapped, 2, ours, hook) == [({5}, 5), ({5}, 6)]
+
+
+def _buffers(rank):
+    def before_validation(self):
+        for buffer in self.buffers():
+            buffer.fill_(10 * rank)
+
+    def step(self, x):
+        seen.update({name: buffer.item() for name, buffer in self.named_buffers()})
+        self.written += 1
+
+    seen, model = {}, module(pl, step=step, on_train_batch_end=lambda self, *_: before_validation(self))
+    for name in ("read", "written", "ignored"):
+        model.register_buffer(name, torch.zeros(()))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["ignored"])
+    ddp_trainer(num_sanity_val_steps=0).fit(model, loader(4), loader(4))
+    return seen, {name: buffer.item() for name, buffer in model.named_buffers()}
+
+
+def test_written_buffers_stay_and_ignored_ones_are_not_lent():
+    seen, afterwards = on_ranks(_buffers, 2)[1]
+    assert seen == {"read": 0, "written": 0, "ignored": 10}
+    assert afterwards == {"read": 10, "written": 1, "ignored": 10}

@@ -11,10 +11,11 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
-from lightning_inputgrad._ranks import rendezvous
+from lightning_inputgrad._distributed.failures.meetings import Meetings
 from lightning_inputgrad._upstream import torch_private
-from tests.support.models import callback, loader, module, points, true_score
+from tests.support.models import Stream, callback, loader, module, points, true_score
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
 
 IMPATIENT = {"sync_timeout": timedelta(seconds=2)}
@@ -88,6 +89,7 @@ def _fails_in(rank, hook, size=0):
     ("hook", "size"),
     [
         ("setup", 0),
+        ("configure_optimizers", 0),
         ("on_save_checkpoint", 9_000_000),
         ("on_train_epoch_end", 0),
         ("on_train_end", 0),
@@ -151,7 +153,7 @@ def test_sync_timeout_does_not_cut_short_what_stock_waits_for():
 def _unmatched(rank):
     # It returns at once, as every collective does on NCCL.
     model = module(pl, step=lambda self, x: dist.all_reduce(torch.ones(1), async_op=True))
-    ddp_trainer(strategy=IMPATIENT).predict(model, loader(3, 1))
+    ddp_trainer(strategy=IMPATIENT).predict(model, DataLoader(Stream(points(2 - rank))))
 
 
 def test_unmatched_collective_that_does_not_block_times_out():
@@ -163,11 +165,24 @@ def _meetings_in_training(rank, batches):
         self.log("loss", 1.0, sync_dist=True, prog_bar=True)
         return self.net(x).sum()
 
-    meet, purposes = rendezvous.Rendezvous.meet, []
-    rendezvous.Rendezvous.meet = lambda *args, **kwargs: purposes.append(args[1]) or meet(*args, **kwargs)
+    meet, purposes = Meetings.meet, []
+    Meetings.meet = lambda *args, **kwargs: purposes.append(args[1]) or meet(*args, **kwargs)
     ddp_trainer(max_time="00:01:00:00").fit(module(pl, training_step=training_step), loader(batches, 1))
     return len(purposes)
 
 
 def test_no_meeting_for_each_training_batch():
     assert on_ranks(_meetings_in_training, 2, 4) == on_ranks(_meetings_in_training, 2, 20)
+
+
+def _data_module_fails(rank):
+    def setup(self, stage):
+        if rank == 1:
+            raise OSError("no data")
+
+    data = type("Data", (pl.LightningDataModule,), {"setup": setup, "test_dataloader": lambda self: loader()})()
+    ddp_trainer(strategy={}).test(module(pl), data)
+
+
+def test_the_strategy_passes_on_a_failure_in_the_data_module():
+    assert all("no data" in error.message for error in attempt(_data_module_fails, 2, deadline=30))

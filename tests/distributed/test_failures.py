@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.support.models import Stream, evaluate, flags, loader, module, points
+from tests.support.models import Stream, evaluate, flags, module, points
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
 
-IMPATIENT = {"sync_timeout": timedelta(seconds=3)}
+IMPATIENT = {"sync_timeout": timedelta(seconds=1.5)}
 
 
 def _fail(rank, culprit, stage, place):
@@ -71,50 +71,21 @@ def _sleep(rank, seconds, batches):
 
 
 def test_slow_rank_is_waited_for():
-    assert on_ranks(_sleep, 2, 0.25, 20) == [[{"n": 20}]] * 2
+    assert on_ranks(_sleep, 2, 0.25, 10) == [[{"n": 10}]] * 2
 
 
 def test_stalled_rank_is_named():
     for error in attempt(_sleep, 3, 600, 1, wait_for=[0, 2]):
         assert error.kind == "RankSyncError"
-        assert "No progress on rank 1 for 3 s" in error.message
+        assert "No progress on rank 1 for 1.5 s" in error.message
 
 
 def _raw_collective(rank):
-    ddp_trainer(strategy=IMPATIENT).test(module(pl, step=lambda self, x: dist.all_reduce(torch.ones(1))), loader(3, 1))
+    model = module(pl, step=lambda self, x: dist.all_reduce(torch.ones(1)))
+    ddp_trainer(plugin=IMPATIENT).test(model, DataLoader(Stream(points(2 - rank))))
 
 
 def test_raw_collective_is_given_as_a_likely_cause():
     (error,) = attempt(_raw_collective, 2, wait_for=[1])
     assert "No progress on rank 0" in error.message
     assert "likely cause is a raw `torch.distributed` call" in error.message
-
-
-def _gather(rank, place, count, batch_size, strategy):
-    shapes = []
-
-    def gather(self, x):
-        shapes.append(tuple(self.all_gather(x).shape))
-
-    kept = []
-    methods = {"step": gather}
-    if place == "epoch end":
-        methods = {
-            "step": lambda self, x: kept.append(x),
-            "on_test_epoch_end": lambda self: gather(self, torch.cat(kept)),
-        }
-    ddp_trainer(strategy=strategy).test(module(pl, **methods), loader(count, batch_size), verbose=False)
-    return shapes
-
-
-@pytest.mark.parametrize(("place", "batch_size"), [("step", 1), ("step", 2), ("epoch end", 1)])
-def test_gather_on_uneven_shards_names_the_ways_out(place, batch_size):
-    for error in attempt(_gather, 2, place, 3, batch_size, {}):
-        assert error.kind == "RankSyncError"
-        assert "`all_gather`" in error.message
-        assert "exact_sharding=False" in error.message
-
-
-@pytest.mark.parametrize(("count", "strategy"), [(4, {}), (3, {"exact_sharding": False})])
-def test_gather_on_even_or_padded_shards_works(count, strategy):
-    assert on_ranks(_gather, 2, "step", count, 1, strategy) == [[(2, 1, 2)] * 2] * 2

@@ -13,7 +13,7 @@ import pytorch_lightning as pl
 import torch.distributed as dist
 
 from lightning_inputgrad import InputGradCallback
-from lightning_inputgrad._ranks import diagnosis
+from lightning_inputgrad._distributed.failures import store
 from tests.support.models import loader, module
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
 
@@ -21,10 +21,10 @@ IMPATIENT = {"sync_timeout": timedelta(seconds=2)}
 
 
 def _holds_the_gil(rank):
-    diagnosis.SILENCE_SECONDS, said, handler = 1, [], logging.Handler()
+    store.SILENCE_SECONDS, said, handler = 1, [], logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("lightning_inputgrad").addHandler(handler)
-    ddp_trainer().test(module(pl, step=lambda self, x: ctypes.PyDLL(None).sleep(5 * rank)), loader(2), verbose=False)
+    ddp_trainer().test(module(pl, step=lambda self, x: ctypes.PyDLL(None).sleep(3 * rank)), loader(2), verbose=False)
     return said
 
 
@@ -37,7 +37,7 @@ def _paused(rank, hook, who):
         dist.all_gather_object(ids := [None, None], os.getpid())
         if rank == 0:
             chosen = " ".join(str(ids[paused]) for paused in who)
-            subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -STOP {chosen}; sleep 4; kill -CONT {chosen}"])
+            subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -STOP {chosen}; sleep 3; kill -CONT {chosen}"])
         for _ in range(8 if rank in (0, who[0]) else 0):  # so that the pause begins in this hook
             time.sleep(0.1)
 
@@ -61,7 +61,7 @@ def test_a_pause_is_no_failure(hook, who):
 
 def _slow_export(rank):
     lightning = ddp_trainer(strategy={"sync_timeout": timedelta(seconds=1)})
-    lightning.fit(module(pl, on_train_end=lambda self: time.sleep(10 * rank)), loader(4))
+    lightning.fit(module(pl, on_train_end=lambda self: time.sleep(6 * rank)), loader(4))
     if rank == 0:
         os._exit(0)
     return "exported"

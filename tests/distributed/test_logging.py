@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
 from tests.support.models import Stream, loader, module, points, score, trainer, true_score
@@ -82,7 +83,7 @@ def _epoch_end(rank):
             self.log(name, {"a": 1.0, "b": 10.0}.get(name, 7.0) + rank, sync_dist=True)
         self.log("local", float(rank))
 
-    return ddp_trainer().test(module(pl, step=lambda *_: None, on_test_epoch_end=log), loader(), verbose=False)
+    return ddp_trainer().test(module(pl, step=lambda *_: None, on_test_epoch_end=log), loader(4), verbose=False)
 
 
 def test_values_from_epoch_end_hooks_meet_by_name():
@@ -166,9 +167,73 @@ def _read_in_the_hook(rank):
         seen.extend([self.trainer.callback_metrics["a"].item()] if rank == 0 else [])
 
     seen = []
-    ddp_trainer().test(module(pl, on_test_epoch_end=end), loader(), verbose=False)
+    ddp_trainer().test(module(pl, on_test_epoch_end=end), loader(4), verbose=False)
     return seen
 
 
 def test_value_is_merged_when_a_hook_reads_it():
     assert on_ranks(_read_in_the_hook, 2) == [[1.5], []]
+
+
+def _log_dir(rank):
+    seen = []
+    lightning = ddp_trainer(logger=CSVLogger(f"logs{rank}", version=0))
+    lightning.test(module(pl, step=lambda self, x: seen.append(self.trainer.log_dir)), loader(3, 1), verbose=False)
+    return seen
+
+
+def test_a_step_reads_the_log_dir_of_rank_zero_on_uneven_shards():
+    assert on_ranks(_log_dir, 2) == [["logs0/lightning_logs/version_0"] * count for count in (2, 1)]
+
+
+def _stops(rank, strategy):
+    def step(self, x):
+        if rank:
+            raise StopIteration
+        self.log("count", 1.0, reduce_fx="sum")
+
+    model = module(pl, step=step, on_test_epoch_end=lambda self: self.trainer.strategy.barrier())
+    data = DataLoader(Stream(points(4))) if strategy else loader(4, 1)
+    return ddp_trainer(strategy=strategy).test(model, data, verbose=False)
+
+
+@pytest.mark.parametrize("strategy", [{}, {"ordered": True}], ids=str)
+def test_a_step_may_end_the_loop_of_its_rank(strategy):
+    assert on_ranks(_stops, 2, strategy) == [[{"count": 2}]] * 2
+
+
+def _step_values(rank, count, size):
+    def step(self, x):
+        self.log("mean", x.mean(), on_step=True, on_epoch=False, sync_dist=True)
+        if (x == 4).any():
+            self.log("rare", x.max(), on_step=True, on_epoch=False, sync_dist=True, reduce_fx="max")
+
+    means = []
+    hook = lambda self, *_: means.append(self.trainer.logged_metrics["mean"].item())  # noqa: E731
+    lightning = ddp_trainer()
+    lightning.test(module(pl, step=step, on_test_batch_end=hook), DataLoader(torch.arange(float(count)), size))
+    return means
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "expected"), [(9, 4, [[2.5, 7]] * 2), (5, 1, [[0.5, 2.5, 4], [0.5, 2.5]])], ids=["even", "uneven"]
+)
+def test_step_values_are_synced_among_the_ranks_that_have_the_batch(count, size, expected):
+    assert on_ranks(_step_values, 2, count, size) == expected
+
+
+def _mean_by_hand(rank, data, plugin):
+    def end(self):
+        mean = torch.cat([torch.ones(0), *kept]).mean()
+        self.log("mean", mean, sync_dist=True)
+        self.log("weighed by the user", float(rank), sync_dist=True, batch_size=1)
+
+    kept = []
+    rows = torch.arange(float(data or 7)) ** 2
+    data = DataLoader(rows if data else Stream(rows.split([5, 2, 0])[rank]), 2)
+    return ddp_trainer(plugin=plugin).test(module(pl, step=lambda self, x: kept.append(x), on_test_epoch_end=end), data)
+
+
+@pytest.mark.parametrize(("data", "plugin"), [(7, {}), (7, {"ordered": True}), (None, {})])
+def test_a_mean_at_the_end_weighs_each_rank_by_its_samples(data, plugin):
+    assert on_ranks(_mean_by_hand, 3, data, plugin) == [[pytest.approx({"mean": 13, "weighed by the user": 1})]] * 3

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import random
 from collections import UserList
 from pathlib import Path
 
@@ -231,8 +232,43 @@ def test_result_that_cannot_be_sent_ends_every_rank(in_trainer):
 def _concatenated(rank):
     kept = []
     model = module(pl, step=lambda self, x: kept.append(x), on_test_epoch_end=lambda _: torch.cat(kept))
-    ddp_trainer().test(model, loader(1))
+    ddp_trainer().test(model, loader(2))
 
 
 def test_error_on_a_rank_without_batches_names_gather():
-    assert all("lightning_inputgrad.gather" in error.trace for error in attempt(_concatenated, 2))
+    assert all("lightning_inputgrad.gather" in error.trace for error in attempt(_concatenated, 3))
+
+
+def _several_loaders(rank, alone=False):
+    def test_step(self, x, index, dataloader_idx):
+        kept.append((dataloader_idx, index, x.tolist()))
+        self.log("total", x.sum().round(), reduce_fx="sum")
+
+    def collect(self):
+        found.append(gather(kept))
+        kept.clear()
+
+    draw, kept, found = random.Random(0), [], []
+    for _ in range(12):
+        rows = [points(draw.randint(1, 7), seed) for seed in range(draw.randint(2, 4))]
+        data = [DataLoader(Stream(part) if draw.random() < 0.3 else part, 2) for part in rows]
+        options = draw.choice([{}, {"fast_dev_run": True}, {"limit_test_batches": 2}])
+        lightning = trainer(pl, **options) if alone else ddp_trainer(strategy={"ordered": True}, **options)
+        found.append(lightning.test(module(pl, test_step=test_step, on_test_epoch_end=collect), data, verbose=False))
+    return found
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_several_ordered_loaders_equal_one_process(world_size):
+    assert on_ranks(_several_loaders, world_size) == [_several_loaders(0, alone=True)] * world_size
+
+
+def _fetches_for_itself(rank):
+    def test_step(self, dataloader_iter):
+        next(dataloader_iter)
+
+    ddp_trainer(strategy={"ordered": True}).test(module(pl, test_step=test_step), loader(6, 1))
+
+
+def test_ordered_refuses_a_step_that_fetches_for_itself():
+    assert all("`dataloader_iter`" in error.message for error in attempt(_fetches_for_itself, 2, deadline=30))

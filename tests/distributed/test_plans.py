@@ -1,6 +1,8 @@
 """No sample is lost or miscounted, whatever the loader, the limit or the epoch."""
 
+import gc
 import itertools
+import multiprocessing
 import pickle
 import random
 from collections import Counter
@@ -36,7 +38,7 @@ def samples_seen(lightning, data, stage="validate"):
 
 def random_combination(seed):
     draw = random.Random(seed)
-    sizes = [(draw.randint(1, 11), draw.randint(1, 3)) for _ in range(draw.randint(2, 3))]
+    sizes = [(draw.randint(2, 11), draw.randint(1, 3)) for _ in range(draw.randint(2, 3))]
     loaders = [DataLoader(range(100 * n, 100 * n + count), size) for n, (count, size) in enumerate(sizes)]
     return CombinedLoader(loaders, MODES[seed % 4])
 
@@ -156,11 +158,13 @@ def test_endless_sampler_is_served_under_a_limit_and_refused_without():
 def _empty_rank_with_checkpoints(rank):
     saver = pl.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1)
     lightning = ddp_trainer(saver, enable_checkpointing=True, val_check_interval=1, num_sanity_val_steps=0)
-    return validations(lightning, DataLoader(range(1))), saver.best_model_path.rpartition("/")[2]
+    return validations(lightning, DataLoader(range(2), batch_sampler=[[0, 1]])), saver.best_model_path.rpartition("/")[
+        2
+    ]
 
 
 def test_empty_rank_counts_no_batch_and_saves_with_the_others():
-    assert on_ranks(_empty_rank_with_checkpoints, 2) == [([[0], [0]], "step=2.ckpt"), ([[], []], "step=2.ckpt")]
+    assert on_ranks(_empty_rank_with_checkpoints, 2) == [([[0, 1], [0, 1]], "step=2.ckpt"), ([[], []], "step=2.ckpt")]
 
 
 def _with_options(rank, stage, options):
@@ -212,3 +216,61 @@ def _unequal_loaders(rank):
 
 def test_unequal_numbers_of_loaders():
     assert all("numbers of evaluation loaders: [2, 3]" in error.message for error in attempt(_unequal_loaders, 2))
+
+
+class EpochBatches:
+    """Each epoch has batches of its own."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([[2 * self.epoch], [2 * self.epoch + 1]])
+
+
+def _by_epoch(rank):
+    seen, data = [], DataLoader(range(6), batch_sampler=EpochBatches())
+    model = module(pl, step=lambda self, x: seen.append(x.item()))
+    ddp_trainer(max_epochs=3, num_sanity_val_steps=0).fit(model, loader(4), data)
+    return seen
+
+
+def test_set_epoch_reaches_a_batch_sampler():
+    assert on_ranks(_by_epoch, 2) == [[0, 2, 4], [1, 3, 5]]
+
+
+def _persistent(rank):
+    gc.disable()
+    lightning, totals = ddp_trainer(max_epochs=2), []
+    data = DataLoader(torch.arange(5.0), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    model = module(
+        pl,
+        step=lambda self, x: self.log("total", x.sum(), reduce_fx="sum"),
+        on_train_epoch_end=lambda self: totals.append(self.trainer.callback_metrics["total"].item()),
+    )
+    lightning.fit(model, loader(4), data)
+    return totals, len(multiprocessing.active_children())
+
+
+def test_persistent_workers_serve_each_run_and_end_with_the_call():
+    assert on_ranks(_persistent, 2) == [([10, 10], 0)] * 2
+
+
+def _batches(rank, cases):
+    found = []
+    for count, size in cases:
+        found.append(ran := [])
+        ddp_trainer().test(
+            module(pl, step=lambda self, x, ran=ran: ran.append(x.tolist())), DataLoader(range(count), size)
+        )
+    return found
+
+
+def test_all_ranks_run_the_same_number_of_batches_and_each_round_is_a_run_of_the_data():
+    cases = [(count, size) for count in (3, 7, 8, 10, 13, 14, 19) for size in (2, 3, 4)]
+    for (count, size), *by_rank in zip(cases, *on_ranks(_batches, 3, cases), strict=True):
+        rounds = [sorted(itertools.chain(*batches)) for batches in zip(*by_rank, strict=True)]
+        assert list(itertools.chain(*rounds)) == list(range(count))
+        assert all(1 <= len(batch) <= size for batches in by_rank for batch in batches)

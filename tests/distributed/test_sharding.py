@@ -102,7 +102,7 @@ def _counting(rank, count, options):
 
 
 def test_fewer_samples_than_ranks():
-    assert on_ranks(_counting, 3, 1, {}) == [[0], [], []]
+    assert on_ranks(_counting, 3, 2, {}) == [[0], [1], []]
 
 
 def test_padding_can_be_kept():
@@ -145,4 +145,4 @@ def _written_predictions(rank):
 
 
 def test_prediction_writer_is_told_the_indices():
-    assert on_ranks(_written_predictions, 2) == [[[[0, 2, 4], [6]]] * 2, [[[1, 3, 5]]] * 2]
+    assert on_ranks(_written_predictions, 2) == [[[[0, 2], [4, 6]]] * 2, [[[1, 3], [5]]] * 2]

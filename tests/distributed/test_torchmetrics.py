@@ -3,12 +3,14 @@
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 import torchmetrics as tm
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from lightning_inputgrad.metrics import RelativeL2Error, ResidualNorm
-from tests.support.models import Stream, module, points
+from tests.support.models import Stream, loader, module, points
 from tests.support.ranks import ddp_trainer, on_ranks
 
 COUNT = 9
@@ -138,3 +140,23 @@ def _own_sync(rank):
 
 def test_metric_with_its_own_sync_keeps_it():
     assert on_ranks(_own_sync, 2) == [[5, -1], [10, -2]]
+
+
+def _own_group(rank):
+    def setup(self, stage):
+        groups = [dist.new_group([0, 1]), dist.new_group([2])]
+        self.total = SumMetric(process_group=groups[rank // 2])
+
+    totals = []
+    model = module(
+        pl,
+        step=lambda self, x: self.total.update(10.0**rank),
+        setup=setup,
+        on_test_epoch_end=lambda self: totals.append(self.total.compute().item()),
+    )
+    ddp_trainer().test(model, loader(3, 1), verbose=False)
+    return totals
+
+
+def test_a_metric_syncs_within_its_own_process_group():
+    assert on_ranks(_own_group, 3) == [[pytest.approx(11)], [pytest.approx(11)], [pytest.approx(100)]]

@@ -3,6 +3,7 @@
 import importlib
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,8 +26,6 @@ from tests.support.models import (
     weights,
 )
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
-
-pl = importlib.import_module(PACKAGES[0])
 
 
 def normed():
@@ -208,3 +207,38 @@ def _wrapper_on_a_device(rank):
 
 def test_inputs_move_to_the_wrappers_device():
     assert on_ranks(_wrapper_on_a_device, 1) == [("meta", "meta")]
+
+
+def _unfrozen_by_a_hook(rank):
+    model = module(
+        pl,
+        step=lambda self, x: self.net(x).sum().backward(),
+        on_validation_start=lambda self: self.net.requires_grad_() and None,
+    )
+    ddp_trainer(strategy={"static_graph": True}).fit(model, loader(4), loader(4))
+
+
+def test_static_graph_refuses_a_backward_pass_into_an_unfrozen_parameter():
+    assert all("`static_graph=True`" in error.message for error in attempt(_unfrozen_by_a_hook, 2))
+
+
+class Polyak(torch.optim.Optimizer):
+    """Its step length follows the loss."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self, closure):
+        loss = closure().item()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= 0.05 * loss * parameter.grad
+
+
+def _own_optimizer(rank, alone=False):
+    model = module(pl, configure_optimizers=lambda self: Polyak(self.parameters()))
+    (trainer(pl) if alone else ddp_trainer()).fit(model, DataLoader(points(8), 8))
+    return weights(model)
+
+
+def test_an_optimizer_from_outside_torch_sees_the_mean_loss():
+    assert_close(on_ranks(_own_optimizer, 2), [_own_optimizer(0, alone=True)] * 2)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from tests.gpu.test_strategy import mlp
+from tests.gpu.test_ranks import mlp
 from tests.ops.oracle import fallbacks, stock_laplacian, stock_partial
 from tests.ops.test_gpu import never_waiting
 from tests.support.gpus import on_gpus

@@ -3,7 +3,9 @@
 import importlib
 import json
 import pickle
+import re
 import zipfile
+from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_inputgrad as ig
-from lightning_inputgrad import ops
+from lightning_inputgrad import metrics, ops, remote
+from lightning_inputgrad._options import options_of
 from tests.released.write import Scored, parameters
 from tests.support.models import PACKAGES, Stream, loader, module, points, trainer
 from tests.support.ranks import ddp_trainer, on_ranks
@@ -25,6 +28,7 @@ from tests.support.ranks import ddp_trainer, on_ranks
 METRIC_VALUES = [0.2, 17**0.5, ((3**1.5 + 5**1.5) / 2) ** (1 / 1.5), 5]
 # The stored options mark the first entry and keep the bias trainable.
 FLAGS = [True, False, False, True]
+UNSET = ("sync_timeout", "exact_sharding", "ordered", "stop_at_shortest", "enable_grad")
 
 
 @pytest.fixture(params=["586fbcf", "1f49814", "11f6dcf"])
@@ -114,8 +118,9 @@ def _ordered(rank, release, package):
 
 
 @pytest.mark.parametrize("package", [*PACKAGES, pytest.param(None, id="config")])
-def test_ordered_and_stop_at_shortest(package):
-    release = Path(__file__).with_name("1f49814")
+@pytest.mark.parametrize("commit", ["1f49814", "11f6dcf"])
+def test_ordered_and_stop_at_shortest(package, commit):
+    release = Path(__file__).with_name(commit)
     if package is None:
         read_config(release / "ordered.yaml")
     assert on_ranks(_ordered, 2, release, package) == [(2, False, [FLAGS] * 3)] * 2
@@ -128,9 +133,28 @@ def test_signatures_only_gain_optional_parameters(release):
             continue
         value = attrgetter(name)(importlib.import_module(module_name))
         today = parameters(value.__init__ if isinstance(value, type) else value)
-        # The fixed default of `sync_timeout` ended healthy jobs. It still takes what it took.
-        released = [[*parameter[:2], "None"] if parameter[0] == "sync_timeout" else parameter for parameter in released]
+        # These now default to `None`, which tells a value that the user gave from one that nobody did.
+        released = [[*parameter[:2], "None"] if parameter[0] in UNSET else parameter for parameter in released]
         assert [parameter for parameter in today if parameter in released] == released, path
         positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
         assert today[: len(positional)] == positional, path
         assert all(parameter[2] is not None for parameter in today if parameter not in released), path
+
+
+def test_an_old_strategy_keeps_its_options_and_pickles_anew_under_public_names(release):
+    strategy = pickle.loads(stored := pickle.dumps(load(release, "strategy_pytorch_lightning")))
+    options = options_of(trainer(pl, strategy=strategy), "test")
+    assert (options.exact_sharding, options.sync_timeout, options.inputs) == (False, timedelta(minutes=2), (0,))
+    assert b"lightning_inputgrad._" not in stored
+
+
+@pytest.mark.parametrize("old", ["_ranks.gathering\ngather", "_adapters.strategy\nInputGradStrategyMixin"])
+def test_other_names_that_an_old_pickle_can_hold(old):
+    assert pickle.loads(f"clightning_inputgrad.{old}\n.".encode()) is getattr(ig, old.split()[1])
+
+
+def test_public_objects_pickle_under_public_names():
+    modules = [ig, ops, metrics, remote]
+    objects = [getattr(package, name) for package in modules for name in package.__all__]
+    objects += [ig.InputGradCallback(seed=1), ops.derivatives(torch.sin, points(1))]
+    assert not re.search(rb"lightning_inputgrad[.a-z]*\._", pickle.dumps(objects))

@@ -232,3 +232,11 @@ def test_step_that_takes_the_iterator():
     assert_close(torch.cat(seen), true_score(points(5)))
     with pytest.raises(ValueError, match="cannot mark batches"):
         trainer(pl, InputGradCallback(inputs=True)).test(module(pl, test_step=test_step), loader(5))
+
+
+@pytest.mark.parametrize("inputs", [None, True])
+def test_a_tensor_keeps_its_attributes(inputs):
+    x = points(2)
+    x.unit = "metre"
+    model = module(pl, step=lambda self, x: x.unit)
+    assert trainer(pl, InputGradCallback(inputs)).predict(model, as_batches(x)) == ["metre"]

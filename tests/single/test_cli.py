@@ -6,7 +6,6 @@ from datetime import timedelta
 import pytest
 import torch
 
-from lightning_inputgrad._adapters.options import Options
 from tests.support.models import QUIET, module
 
 STRATEGY = {"inputs": True, "sync_timeout": "0:02:00", "ordered": True, "stop_at_shortest": True}
@@ -33,7 +32,6 @@ def test_callback(pl, inputs, monkeypatch):
 def test_strategy(pl, monkeypatch):
     path = f"lightning_inputgrad.{pl.__name__.removesuffix('.pytorch')}.InputGradDDPStrategy"
     strategy = configured(pl, monkeypatch, strategy={"class_path": path, "init_args": STRATEGY}).strategy
-    assert strategy._inputgrad_options == Options((True,), (), ("validate", "test", "predict"))
-    assert strategy._sync_timeout == timedelta(minutes=2)
-    assert strategy._rank_options == (True, True, True)
-    assert strategy._ddp_kwargs["find_unused_parameters"]
+    given = {**STRATEGY, "inputs": (True,), "sync_timeout": timedelta(minutes=2)}
+    assert strategy._inputgrad_options == {**given, "keep_trainable": (), "stages": ("validate", "test", "predict")}
+    assert "find_unused_parameters" not in strategy._ddp_kwargs

@@ -14,9 +14,22 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torchmetrics import CatMetric
 
 from lightning_inputgrad import InputGradCallback, input_grad_mode
-from tests.support.models import Wave, callback, flags, loader, module, points, slope, trainer, true_slope, weights
+from tests.support.models import (
+    Wave,
+    callback,
+    flags,
+    loader,
+    module,
+    points,
+    score,
+    slope,
+    trainer,
+    true_slope,
+    weights,
+)
 
 HOOKS = [
     "on_test_model_eval",
@@ -231,3 +244,42 @@ def test_second_derivative_through_compiled_code_raises(kind):
 
     with pytest.raises(RuntimeError, match=r"no second derivative through.*`torch\.compile`"):
         trainer(pl, InputGradCallback()).predict(module(pl, net, step), DataLoader(points(2), batch_size=2))
+
+
+def test_a_metric_of_the_data_module_keeps_no_graph():
+    data, held = type("Data", (pl.LightningDataModule,), {"test_dataloader": lambda self: loader(4)})(), []
+    data.scores = CatMetric()
+
+    def step(self, x):
+        held.extend(state.requires_grad for state in data.scores.value)
+        data.scores.value.append(score(self.net, x))
+
+    trainer(pl, InputGradCallback()).test(module(pl, step=step), data, verbose=False)
+    assert held == [False]
+
+
+def test_a_list_state_that_was_rewritten_keeps_no_graph():
+    def step(self, x):
+        held.extend(state.requires_grad for state in self.scores.value)
+        self.scores.value[:] = [score(self.net, x)]
+
+    held, model = [], module(pl, step=step)
+    model.scores = CatMetric()
+    trainer(pl, InputGradCallback()).test(model, loader(6), verbose=False)
+    assert held == [False, False]
+
+
+def test_modes_come_back_through_train_and_after_an_error():
+    class Merging(Wave):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    def fail(self, x):
+        raise ValueError("bad sample")
+
+    model = module(pl, Merging(), fail)
+    model.net.head.eval()
+    with pytest.raises(ValueError, match="bad sample"):
+        trainer(pl, InputGradCallback()).test(model, loader())
+    assert (model.training, model.net.is_merged, model.net.head.training) == (True, False, False)

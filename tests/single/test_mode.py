@@ -9,7 +9,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import input_grad_mode
-from tests.support.models import Wave, flags, points, slope, true_slope
+from tests.support.models import (
+    Wave,
+    flags,
+    points,
+    slope,
+    true_slope,
+)
 
 
 @pytest.mark.parametrize("outer", [nullcontext, torch.no_grad, torch.inference_mode])
@@ -31,7 +37,7 @@ def test_everything_is_put_back_after_an_error(keep_trainable):
     head.weight.grad = torch.ones(1, 2)
     with suppress(KeyboardInterrupt), input_grad_mode(net, keep_trainable) as model:
         model(points(3).requires_grad_()).sum().backward()
-        assert (head.weight.grad is not None) == bool(keep_trainable)
+        assert (type(head.weight.grad) is torch.Tensor) == bool(keep_trainable)
         raise KeyboardInterrupt
     assert (head.weight.requires_grad, head.bias.requires_grad) == (True, False)
     assert head.weight.grad.tolist() == [[1, 1]]
@@ -104,3 +110,19 @@ def test_scripted_rnn_runs_without_cudnn(device):
         assert not torch.backends.cudnn.enabled
         assert_close(slope(model, x[:, None]), expected, rtol=1e-3, atol=1e-4)
     assert torch.backends.cudnn.enabled
+
+
+def test_input_grad_mode_refuses_a_sharded_part():
+    model = torch.nn.Sequential(Wave(), type("FullyShardedDataParallel", (Wave,), {})())
+    with pytest.raises(ValueError, match="does not support FullyShardedDataParallel"), input_grad_mode(model):
+        pass
+    assert model.training
+    assert all(flags(model).values())
+
+
+def test_a_hook_may_resize_a_parameter_that_has_a_pending_gradient():
+    net = Wave()
+    net(points(2)).sum().backward()
+    with input_grad_mode(net):
+        net.head.bias.data = torch.zeros(3)
+    assert (net.head.bias.grad, net.head.weight.grad is None) == (None, False)

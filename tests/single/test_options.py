@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 
 import pytest
+import torch
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy
 
 import lightning_inputgrad
@@ -38,12 +39,15 @@ def test_bad_shared_option(holder, options, error):
         {"sync_timeout": timedelta(0)},
         {"exact_sharding": "no"},
         {"ordered": 1},
-        {"stop_at_shortest": None},
+        {"stop_at_shortest": 0},
+        {"seed": 1.5},
+        {"enable_grad": "no"},
     ],
 )
-def test_bad_strategy_option(options):
+@pytest.mark.parametrize("holder", [InputGradCallback, InputGradDDPStrategy])
+def test_bad_flag_or_number(holder, options):
     with pytest.raises((TypeError, ValueError), match=f"Expected `{next(iter(options))}`"):
-        InputGradDDPStrategy(**options)
+        holder(**options)
 
 
 def test_ordered_needs_exact_shards():
@@ -61,7 +65,7 @@ def test_pattern_without_a_match_stops_fit_before_it_trains(pl):
 def test_mixin_refuses_a_sharded_strategy():
     class Sharded(InputGradStrategyMixin, FSDPStrategy): ...
 
-    with pytest.raises(ValueError, match=r"does not support FSDPStrategy.*ddp_inputgrad"):
+    with pytest.raises(ValueError, match=r"does not support FSDPStrategy.*strategy='ddp'"):
         Sharded()
 
 
@@ -115,3 +119,19 @@ def test_public_names():
     ]
     assert metrics.__all__ == ["RelativeL2Error", "ResidualNorm"]
     assert remote.__all__ == ["process_map", "recv", "send"]
+
+
+def test_a_given_value_beats_a_default_and_two_given_values_must_agree(pl):
+    model = module(pl, step=lambda self, batch: torch.is_grad_enabled())
+    assert trainer(pl, InputGradCallback(), InputGradCallback(enable_grad=False)).predict(model, loader(1)) == [False]
+    with pytest.raises(ValueError, match="different values of `seed`: 1, 2"):
+        trainer(pl, InputGradCallback(seed=1), InputGradCallback(seed=2)).predict(model, loader(1))
+    apart = InputGradCallback(seed=1, stages="test"), InputGradCallback(seed=2, stages="predict")
+    assert trainer(pl, *apart).predict(model, loader(1)) == [True]
+
+
+@pytest.mark.filterwarnings("ignore:.*shuffling enabled")
+def test_ordered_predictions_are_in_the_order_of_the_data_on_one_device_too(pl):
+    data = torch.utils.data.DataLoader(range(9), 4, shuffle=True)
+    got = trainer(pl, InputGradCallback(ordered=True)).predict(module(pl, step=lambda self, batch: batch), data)
+    assert torch.cat(got).tolist() == list(range(9))

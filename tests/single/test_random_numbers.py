@@ -157,3 +157,32 @@ def test_fits_in_a_row_get_new_points_from_a_loader_that_draws():
     for _ in range(3):
         trainer(pl, InputGradCallback(), limit_train_batches=1).fit(model, loader(2))
     assert len(set(seen)) == 3
+
+
+def test_a_loader_that_draws_leaves_training_alone_without_a_sanity_check():
+    def numbers(validations):
+        torch.manual_seed(0)
+        drawn = []
+        model = module(
+            pl,
+            val_dataloader=lambda self: torch.utils.data.DataLoader(torch.rand(2, 2)),
+            on_train_batch_start=lambda *_: drawn.append(torch.rand(()).item()),
+        )
+        trainer(pl, InputGradCallback(), limit_val_batches=validations, num_sanity_val_steps=0).fit(model, loader(4))
+        return drawn
+
+    assert numbers(1) == numbers(0)
+
+
+def test_a_seed_repeats_each_evaluation_and_leaves_the_program_its_own_numbers():
+    def draw(*_):
+        drawn.append((torch.rand(()).item(), np.random.rand(), random.random()))
+
+    drawn, model = [], module(pl, step=draw, on_test_epoch_end=draw)
+    for seed in (0, 1):
+        pl.seed_everything(seed)
+        before = states()
+        trainer(pl, InputGradCallback(seed=5)).test(model, loader(4), verbose=False)
+        assert states() == before
+    assert drawn[:3] == drawn[3:]
+    assert len({number for numbers in drawn for number in numbers}) == 9

@@ -1,6 +1,7 @@
 """Input derivatives are right wherever evaluation code runs."""
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -130,3 +131,20 @@ def test_rnn_is_differentiable_with_dropout_off(pl, kind, accelerator):
     assert_close(got, slope(lambda x: plain(x)[0], points(5)).detach(), rtol=1e-4, atol=1e-5)
     assert torch.backends.cudnn.enabled
     assert "forward" not in vars(rnn)
+
+
+def test_the_summary_of_a_forward_that_differentiates(pl):
+    modes = []
+    model = module(
+        pl, forward=lambda self, x: slope(self.net, x), on_train_start=lambda self: modes.append(self.net.training)
+    )
+    example = model.example_input_array = points(2)
+    trainer(pl, InputGradCallback(), enable_model_summary=True).fit(model, loader(), loader())
+    assert (modes, model.example_input_array is example) == ([True], True)
+
+
+def test_a_wrong_example_still_raises():
+    model = module(pl, forward=lambda self, x: self.net(x))
+    model.example_input_array = torch.ones(1, 5)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        trainer(pl, InputGradCallback(), enable_model_summary=True).fit(model, loader())

@@ -12,8 +12,12 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 
+from lightning_inputgrad import InputGradCallback
 from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
 from tests.support.models import Wave, loader, points, score, trainer, true_score
+from tests.support.ranks import hurry
+
+hurry()
 
 
 class Model(pl.LightningModule):
@@ -61,11 +65,24 @@ if __name__ == "__main__":
     launcher, scenario = sys.argv[1:]
     nodes = 2 if launcher == "torchrun" else 1
     start_method = launcher if launcher in ("spawn", "fork") else "popen"
+    if scenario == "predict with the callback":
+        trainer(pl, InputGradCallback(ordered=True), strategy="ddp_fork", devices=2).predict(Model(), loader(5))
     if scenario == "predict":
-        lightning = trainer(pl, strategy=InputGradDDPStrategy(start_method=start_method, ordered=True), devices=2)
+        strategy = InputGradDDPStrategy(start_method=start_method)
+        lightning = trainer(pl, InputGradCallback(ordered=True), strategy=strategy, devices=2)
         # More than a pipe holds.
         predictions = lightning.predict(Model(), loader(50_001, 10_000))
         torch.testing.assert_close(torch.cat(predictions), true_score(points(50_001)))
         sys.exit()
-    strategy = InputGradDDPStrategy(start_method=start_method, sync_timeout=timedelta(seconds=8))
-    fit(trainer(pl, strategy=strategy, devices=2 // nodes, num_nodes=nodes, max_epochs=3), scenario)
+    plugin = InputGradCallback(sync_timeout=timedelta(seconds=8))
+    fit(
+        trainer(
+            pl,
+            plugin,
+            strategy=pl.strategies.DDPStrategy(start_method=start_method),
+            devices=2 // nodes,
+            num_nodes=nodes,
+            max_epochs=3,
+        ),
+        scenario,
+    )

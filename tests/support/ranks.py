@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_inputgrad import InputGradCallback
+from lightning_inputgrad._distributed.failures import store
 from tests.support.models import PACKAGES, trainer
 
 # Importing torch takes seconds, so ranks are forked from a server that has done it once.
@@ -29,11 +31,17 @@ def free_port():
         return server.getsockname()[1]
 
 
+def hurry():
+    """Halve all of the watchdog's waits in this process."""
+    store.SHORTEST_TICK_SECONDS = 0.125
+
+
 def _serve(function, args, environment, folder, pipe):
     os.environ.update(environment)
     os.environ.pop("PL_GLOBAL_SEED", None)  # from whichever test started the server
     os.chdir(folder)
     torch.set_num_threads(1)
+    hurry()
     try:
         outcome = function(int(environment["RANK"]), *args)
     except BaseException as error:
@@ -83,9 +91,14 @@ def on_ranks(function, world_size, *args, **options):
     return outcomes
 
 
-def ddp_trainer(*callbacks, package=PACKAGES[0], strategy=None, **options):
-    """A Trainer for this rank. ``strategy`` holds options for ours, or is any other strategy."""
-    if strategy is None or isinstance(strategy, dict):
+def ddp_trainer(*callbacks, package=PACKAGES[0], strategy=None, plugin=None, **options):
+    """A Trainer for this rank, by default with the callback on stock DDP.
+
+    ``strategy`` holds options for our strategy, or is any other strategy.
+    """
+    if strategy is None:
+        strategy, callbacks = "ddp", (*callbacks, InputGradCallback(**plugin or {}))
+    elif isinstance(strategy, dict):
         ours = importlib.import_module("lightning_inputgrad." + package.removesuffix(".pytorch"))
         strategy = ours.InputGradDDPStrategy(**strategy or {})
     devices = int(os.environ["TEST_RANKS"])  # Lightning deletes WORLD_SIZE after each run

@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -51,13 +52,31 @@ def _device_of(name, arguments, written):
 
 
 class DeviceGenerator(torch.Generator):
+    """As on a GPU, seeding or setting it resets cuDNN's dropout, unless that goes through another handle."""
+
+    device, dropout_resets = torch.device("cuda"), 0
+
     def manual_seed(self, seed):
-        return super().manual_seed(seed ^ 0x5EED)  # for one seed, a GPU draws other numbers than the CPU
+        self.dropout_resets += 1
+        return self.graphsafe_get_state().manual_seed(seed)
+
+    def set_state(self, state):
+        self.dropout_resets += 1
+        return super().set_state(state)
+
+    def graphsafe_get_state(self):
+        stock = super()
+        return SimpleNamespace(
+            get_state=stock.get_state,
+            set_state=stock.set_state,
+            initial_seed=stock.initial_seed,
+            manual_seed=lambda seed: stock.manual_seed(seed ^ 0x5EED),  # a GPU draws other numbers than the CPU
+        )
 
 
 @contextmanager
 def _drawing_on(device):
-    gpu, host = torch.cuda.default_generators[device.index], torch.default_generator
+    gpu, host = torch.cuda.default_generators[device.index].graphsafe_get_state(), torch.default_generator
     with _DRAWING:
         saved = host.get_state()
         host.set_state(gpu.get_state())

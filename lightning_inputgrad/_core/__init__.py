@@ -1,1 +1,0 @@
-"""The state of a model and its batches during an evaluation, in plain torch."""

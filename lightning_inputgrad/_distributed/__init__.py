@@ -1,0 +1,1 @@
+"""Giving several ranks the results of one process."""

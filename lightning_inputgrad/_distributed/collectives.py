@@ -1,0 +1,172 @@
+"""Making the collectives that users write work on exact shards, or raise on every rank where they cannot."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Trainer
+from torch import Tensor
+
+from lightning_inputgrad._distributed.failures.diagnosis import UNEVEN_SHARDS
+from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
+from lightning_inputgrad._distributed.gathering import Run
+from lightning_inputgrad._evaluation.seams import Participant, Proceed
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.containers import tensors_in
+from lightning_inputgrad._utils.patching import overridden
+from lightning_inputgrad._utils.signals import is_handling_signal
+
+# The methods of a process group that need the same call on every rank, beside the gathers.
+_OTHER_METHODS = ("allreduce", "broadcast", "reduce", "barrier")
+
+
+class Collectives(Participant):
+    """Keeps a rank out of a collective that the others will not join."""
+
+    def __init__(self, trainer: Trainer, meetings: Meetings, run: Run) -> None:
+        super().__init__(trainer)
+        self._meetings, self._position, self._run = meetings, meetings.position, run
+        self._thread = threading.get_ident()
+        self._raw_calls = ExitStack()
+        # How many training batches had run at the last meeting.
+        self._batches_at_meeting = 0
+
+    # --- Those of the strategy ---
+
+    def around_barrier(self, proceed: Proceed, *args: Any, **kwargs: Any) -> None:
+        with self._admitting("barrier") as is_admitted:
+            if is_admitted:
+                proceed(*args, **kwargs)
+
+    def around_broadcast(self, proceed: Proceed, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._admitting("broadcast") as is_admitted:
+            return proceed(obj, *args, **kwargs) if is_admitted else obj
+
+    def around_reduce_boolean_decision(self, proceed: Proceed, decision: bool, *args: Any, **kwargs: Any) -> bool:
+        with self._admitting("reduce_boolean_decision") as is_admitted:
+            return proceed(decision, *args, **kwargs) if is_admitted else decision
+
+    def around_reduce(self, proceed: Proceed, tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, Tensor) or not self._has_all_ranks(group):
+            return proceed(tensor, group, *args, **kwargs)
+        with self._admitting("reduce", _described(tensor)) as is_admitted:
+            if not is_admitted:
+                self._meetings.raise_if_failed()
+            return proceed(tensor, group, *args, **kwargs)
+
+    def around_all_gather(
+        self, proceed: Proceed, tensor: Tensor, group: Any = None, sync_grads: bool = False
+    ) -> Tensor:
+        gather = partial(proceed, group=group, sync_grads=sync_grads)
+        if not isinstance(tensor, Tensor) or not self._has_all_ranks(group):
+            return gather(tensor)
+        meetings_before = self._position.meetings
+        with self._admitting("all_gather") as is_admitted:
+            if not is_admitted:
+                self._meetings.raise_if_failed()
+            if self._position.meetings == meetings_before:
+                return gather(tensor)
+            return self._gather_rows(gather, tensor)
+
+    def _gather_rows(self, gather: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Rows of unequal number come back as ``(1, rows, ...)``, in which indexing by rank fails loudly."""
+        forms = self._meetings.exchange((tuple(tensor.shape), tensor.dtype))
+        if len(set(forms)) == 1:
+            return gather(tensor)
+        # A rank without rows cannot know what they look like.
+        kinds = {(shape[1:], dtype) for shape, dtype in forms if shape[:1] != (0,)}
+        if len(kinds) != 1 or not all(shape for shape, _ in forms):
+            raise RankSyncError(
+                f"`all_gather` got tensors that differ in more than their rows: {forms}. {UNEVEN_SHARDS}"
+            )
+        ((row_shape, dtype),), counts = kinds, [shape[0] for shape, _ in forms]
+        rows = tensor.reshape(len(tensor), *row_shape).to(dtype)
+        gathered = gather(torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *row_shape)]))
+        ranks, positions = torch.from_numpy(self._run.order_of(counts, self._meetings.exchange)).to(gathered.device)
+        return gathered[ranks, positions][None]
+
+    def _has_all_ranks(self, group: Any) -> bool:
+        return dist.get_world_size(group) == self._meetings.world_size
+
+    @contextmanager
+    def _admitting(self, kind: str, details: str = "") -> Iterator[bool]:
+        """Yields ``False`` if the others will not join this collective."""
+        meetings, needs_meeting = self._meetings, self._needs_meeting(kind)
+        if threading.get_ident() != self._thread:
+            yield True
+        elif meetings.has_stopped:  # `on_exception` hooks may save a checkpoint
+            yield meetings.all_stopped()
+        elif needs_meeting and is_handling_signal():
+            # Each rank was interrupted somewhere else, and none needs to wait for rank 0's checkpoint.
+            yield kind != "barrier"
+        elif self._position.call is not None:  # it is part of one that has been admitted
+            yield True
+        else:
+            purpose = f"`{kind}`{details}{self._run.place}"
+            if needs_meeting:
+                self._batches_at_meeting = self._position.training_batches
+                meetings.meet(purpose)
+            with meetings.calling(purpose, is_new=not needs_meeting):
+                yield True
+
+    def _needs_meeting(self, kind: str) -> bool:
+        position = self._position
+        if position.in_evaluation or kind == "barrier":
+            return True
+        # A meeting in each training batch would slow it down. The watchdog frees a rank that waits there.
+        if position.in_training_batch:
+            return False
+        # Each synced value is reduced by itself. Only the first could pair with another rank's surplus batch.
+        return kind != "reduce" or position.training_batches > self._batches_at_meeting
+
+    # --- Raw calls of `torch.distributed`, in an evaluation whose shards may differ ---
+
+    def around_run(self, proceed: Proceed) -> Any:
+        with self._raw_calls:
+            return proceed()
+
+    def around_start_hooks(self, proceed: Proceed) -> None:
+        proceed()
+        names = [*(torch_private.GATHER_METHODS if self._run.may_differ_in_samples else ())]
+        names += _OTHER_METHODS if self._run.differs_in_batches else ()
+        # On the class, which every way of importing `all_gather` leads to.
+        kind = type(dist.group.WORLD)
+        for name in names:
+            if hasattr(kind, name):
+                self._raw_calls.enter_context(overridden(kind, name, self._checking(name, getattr(kind, name))))
+
+    def _checking(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.compiler.disable
+        def checked(group: Any, *args: Any, **kwargs: Any) -> Any:
+            is_users = self._position.call is None and threading.get_ident() == self._thread
+            if not is_users or group.size() != self._meetings.world_size or is_handling_signal():
+                return method(group, *args, **kwargs)
+            is_gather = name in torch_private.GATHER_METHODS
+            details = "" if is_gather else "".join(map(_described, tensors_in(args[:1])))
+            with self._admitting("barrier" if name == "barrier" else f"torch.distributed {name}", details):
+                if is_gather:
+                    self._check_sizes(*(list(tensors_in(argument)) for argument in args[:2]))
+                return method(group, *args, **kwargs)
+
+        return checked
+
+    def _check_sizes(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        """A rank that is sent more or less than it has room for is aborted by gloo, and undefined on NCCL."""
+        world_size = self._meetings.world_size
+        room = [output.nbytes for output in outputs]
+        if len(room) == 1:  # one tensor for all ranks
+            room = [room[0] // world_size] * world_size
+        sent, rooms = zip(*self._meetings.exchange((sum(tensor.nbytes for tensor in inputs), room)), strict=True)
+        if any(room and room != list(sent) for room in rooms):
+            raise RankSyncError(
+                f"The ranks pass {list(sent)} bytes to a raw `torch.distributed` gather, which needs equal sizes. "
+                f"{UNEVEN_SHARDS}"
+            )
+
+
+def _described(tensor: Tensor) -> str:
+    return f" of a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"

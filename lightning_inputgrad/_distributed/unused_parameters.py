@@ -1,0 +1,113 @@
+"""Training under DDP with a loss that does not reach every parameter, as a loss of derivatives misses the last bias.
+
+DDP waits for each parameter. Its own ``find_unused_parameters`` searches the graph and adds a collective to every step,
+and cannot see into reentrant checkpoints. Here a backward pass runs as it is, and the parameters that it has missed are
+visited afterwards. DDP gives them the mean of the ranks, and those that no rank has used get ``None`` back.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.store import StoreLost
+from lightning_inputgrad._utils.graph import visit
+from lightning_inputgrad._utils.patching import replaced
+
+
+class UnusedParameters:
+    """Must be made right after ``wrapper``, while the flags are those that DDP has seen."""
+
+    def __init__(self, wrapper: DistributedDataParallel, meetings: Meetings) -> None:
+        self._wrapper, self._meetings = wrapper, meetings
+        self._parameters = [
+            parameter
+            for name, parameter in wrapper.module.named_parameters()
+            if parameter.requires_grad and name not in wrapper.parameters_to_ignore
+        ]
+        self._hooks = [
+            get_gradient_edge(parameter).node.register_prehook(partial(self._note, position))
+            for position, parameter in enumerate(self._parameters)
+        ]
+        # Positions in the current backward pass: those that it has reached, and those that it left without gradient.
+        self._reached: set[int] = set()
+        self._ungraded: set[int] = set()
+        self._is_syncing = self._compares_always = False
+        self._passes = 0
+        # The key under which this rank was the first to count itself. It deletes that when the others are past it.
+        self._own_keys: list[str] = []
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        with suppress(StoreLost):
+            self._erase_keys()
+
+    def run_backward(self, backward: Callable[[], Any]) -> Any:
+        self._reached, self._ungraded = set(), set()
+        # False while gradients are accumulated.
+        with replaced(self, "_is_syncing", self._wrapper.require_forward_param_sync):
+            result = backward()
+            if not (self._is_syncing and self._reached):  # DDP has not noticed this pass either
+                return result
+            if len(self._reached) < len(self._parameters):
+                self._visit_the_rest()
+        if self._compares_always or (self._ungraded and self._all_ranks_lack_some()):
+            self._compares_always = True
+            self._clear_unused()
+        self._passes += 1
+        return result
+
+    def _note(self, position: int, gradients: tuple[Tensor | None]) -> None:
+        self._reached.add(position)
+        if gradients[0] is None and self._is_syncing and self._parameters[position].grad is None:
+            if not (self._ungraded or self._compares_always):
+                self._count_in()
+            self._ungraded.add(position)
+
+    def _visit_the_rest(self) -> None:
+        missed = [parameter for position, parameter in enumerate(self._parameters) if position not in self._reached]
+        with ExitStack() as stack:
+            for parameter in missed:
+                if not parameter.requires_grad:  # frozen since, as by `toggle_optimizer`
+                    stack.enter_context(replaced(parameter, "requires_grad", True))
+            visit(*missed)
+
+    # A rank that lacks nothing must pay nothing, so it cannot be asked. Instead, ranks that lack a gradient count
+    # themselves in the store before DDP can finish, and read the count after it has.
+
+    def _key(self) -> str:
+        return f"ungraded {dist.get_process_group_ranks(self._wrapper.process_group)[0]} {self._passes}"
+
+    def _count_in(self) -> None:
+        store = self._meetings.store
+        if store.ask(partial(store.count, self._key(), 1), self._meetings.limit()) == 1:
+            self._own_keys.append(self._key())
+
+    def _all_ranks_lack_some(self) -> bool:
+        device, store = self._parameters[0].device, self._meetings.store
+        torch.zeros((), device=device).item()  # a GPU may not have finished DDP's collectives yet
+        self._erase_keys(self._meetings.limit(), but=self._key())
+        count = store.ask(partial(store.count, self._key()), self._meetings.limit())
+        return count == dist.get_world_size(self._wrapper.process_group)
+
+    def _erase_keys(self, patience: float | None = None, but: str | None = None) -> None:
+        if outdated := [key for key in self._own_keys if key != but]:
+            self._own_keys = [key for key in self._own_keys if key == but]
+            self._meetings.store.ask(partial(self._meetings.store.erase, *outdated), patience)
+
+    def _clear_unused(self) -> None:
+        used = [position not in self._ungraded for position in range(len(self._parameters))]
+        users = torch.tensor(used, dtype=torch.int32, device=self._parameters[0].device)
+        dist.all_reduce(users, group=self._wrapper.process_group)
+        if self._ungraded:
+            for parameter, count in zip(self._parameters, users.tolist(), strict=True):
+                if count == 0:
+                    parameter.grad = None

@@ -1,0 +1,351 @@
+"""Freezing parameters so that nothing done in evaluation reaches training, and no program is misled by that.
+
+An optimizer that is built or zeroed during an evaluation thaws its parameters. After any other backward pass, a frozen
+parameter has a stand-in for its gradient, which raises if it is read.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_inputgrad._evaluation.stand_in import MissingGradient
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._upstream.torch_private import BackwardPass
+from lightning_inputgrad._utils.graph import nodes_behind, wrapping_backward
+from lightning_inputgrad._utils.patching import SharedSetting, add_note, overridden
+
+_NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
+_FROZEN_NOTE = (
+    "lightning_inputgrad has frozen the parameters, so only what is computed from a marked tensor has a graph. Mark "
+    "the input with `inputs=` or `requires_grad_()`. For a derivative by a parameter, or by an activation that comes "
+    "from integers such as tokens, name that layer in `keep_trainable`."
+)
+# Writes the flag without being taken for the program's own choice.
+_set_flag = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+
+
+def lacks_graph(error: BaseException) -> bool:
+    """Whether this is one of torch's complaints about a tensor that requires no grad."""
+    return isinstance(error, RuntimeError) and bool(_NO_GRAPH.search(str(error)))
+
+
+def explain_freezing(error: BaseException) -> None:
+    if lacks_graph(error) or "optimizer got an empty parameter list" in str(error):
+        add_note(error, _FROZEN_NOTE)
+
+
+def parse_patterns(keep_trainable: str | Iterable[str]) -> tuple[str, ...]:
+    is_collection = isinstance(keep_trainable, Iterable) and not isinstance(keep_trainable, (str, Tensor))
+    patterns = tuple(keep_trainable) if is_collection else (keep_trainable,)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                "Expected `keep_trainable` to hold glob patterns of parameter names, such as ['head.*'], "
+                f"but got {type(pattern).__name__}."
+            )
+    return tuple(map(str, patterns))
+
+
+def kept_parameters(
+    module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None
+) -> set[nn.Parameter]:
+    """The parameters that ``patterns`` name. Raises if they cannot stay trainable."""
+    if not patterns:
+        return set()
+    if wrapper is not None and wrapper.static_graph:
+        raise ValueError(
+            "`keep_trainable` cannot be combined with `static_graph=True`: DDP would count a backward pass in "
+            "evaluation as training, and the ranks' weights would drift apart. Remove one of the two options."
+        )
+    named = dict(module.named_parameters(remove_duplicate=False))
+    # A pattern must keep matching when its submodule is compiled.
+    named |= {name.replace(f"{torch_private.COMPILED_CHILD}.", ""): parameter for name, parameter in named.items()}
+    kept: set[nn.Parameter] = set()
+    for pattern in patterns:
+        matches = [parameter for name, parameter in named.items() if fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(
+                f"The `keep_trainable` pattern {pattern!r} matches no parameter. Patterns match whole names, so "
+                f"write 'head.*' for a submodule. The first names are: {list(named)[:20]}."
+            )
+        kept.update(matches)
+    return kept
+
+
+@dataclass
+class Original:
+    """How a parameter would be without us."""
+
+    parameter: nn.Parameter
+    requires_grad: bool
+    grad: Tensor | None
+
+    def has_no_other_grad(self) -> bool:
+        """Whether the evaluation has none to show in place of training's."""
+        return self.parameter.grad is None and not self.parameter.requires_grad
+
+    def restore(self) -> None:
+        parameter = self.parameter
+        if not parameter.is_leaf:  # an in-place write has given the frozen parameter a history
+            parameter.detach_()
+        parameter.requires_grad = self.requires_grad
+        if self.grad is None or self.grad.shape != parameter.shape:
+            parameter.grad = None
+        else:  # a hook may have cast or moved the model
+            parameter.grad = self.grad.to(parameter.device, getattr(parameter, "grad_dtype", parameter.dtype))
+
+    @contextmanager
+    def with_users_flag(self) -> Iterator[None]:
+        actual = self.parameter.requires_grad
+        _set_flag(self.parameter, self.requires_grad)
+        try:
+            yield
+        finally:
+            _set_flag(self.parameter, actual)
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.freezes: list[Freeze] = []
+
+
+_active = _Active()
+
+
+class Freeze:
+    """Freezes all parameters but those in ``patterns``, and puts every flag and pending gradient back afterwards."""
+
+    def __init__(self, module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> None:
+        self._module, self._patterns, self._wrapper = module, patterns, wrapper
+        self._undo, self._during_thaw = ExitStack(), ExitStack()
+        # All of these go by the id of a parameter.
+        self.originals: dict[int, Original] = {}
+        self._copies: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
+        self._frozen_by_program: set[int] = set()
+        self._hidden_from_ddp: set[int] = set()
+        # With the number that the next node had when it was thawed.
+        self._thawed: dict[int, tuple[nn.Parameter, int]] = {}
+
+    def __enter__(self) -> "Freeze":
+        kept = kept_parameters(self._module, self._patterns, self._wrapper)
+        self.originals = {
+            id(parameter): Original(parameter, parameter.requires_grad, parameter.grad)
+            for parameter in self._module.parameters()
+        }
+        with ExitStack() as undo:
+            _active.freezes.append(self)
+            undo.callback(_active.freezes.remove, self)
+            undo.callback(self._restore)
+            for original in self.originals.values():
+                # Frozen parameters give up their gradient too: attack and saliency code calls `zero_grad()`.
+                original.parameter.grad = None
+                if original.parameter not in kept:
+                    _set_flag(original.parameter, False)
+            undo.enter_context(_WATCHING)
+            self._undo = undo.pop_all()
+        for parameter in kept:
+            self._keep_from_ddp(parameter)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def _restore(self) -> None:
+        self._wrapper = None
+        self._during_thaw.close()
+        for copy in list(self._copies.values()):
+            if id(copy) not in self._frozen_by_program and copy.is_leaf:
+                _set_flag(copy, True)
+            if isinstance(copy.grad, MissingGradient):
+                copy.grad = None
+        with ExitStack() as stack:  # which goes on past one that fails
+            for original in self.originals.values():
+                stack.callback(original.restore)
+        self.originals, self._thawed = {}, {}
+
+    def refreeze(self) -> None:
+        """End the thaw that an optimizer has caused."""
+        if self._thawed:
+            self._during_thaw.close()
+            with torch_private.without_function_modes():
+                while self._thawed:
+                    _set_flag(self._thawed.popitem()[1][0], False)
+
+    def is_thawed(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._thawed
+
+    # --- What the program does to the parameters ---
+
+    def note_flag(self, parameter: nn.Parameter, requires_grad: bool) -> None:
+        if requires_grad:
+            self._frozen_by_program.discard(id(parameter))
+            self._keep_from_ddp(parameter)
+        else:
+            self._frozen_by_program.add(id(parameter))
+
+    def note_copy(self, parameter: nn.Parameter, copy: nn.Parameter) -> None:
+        self._frozen_by_program.discard(id(copy))  # the id may have been that of an earlier copy
+        if self._would_train(parameter) and id(parameter) not in self._frozen_by_program:
+            self._copies[id(copy)] = copy
+
+    def thaw(self, parameters: Iterable[nn.Parameter]) -> None:
+        has_static_graph = self._wrapper is not None and self._wrapper.static_graph
+        for parameter in parameters:
+            if not self._would_train(parameter) or id(parameter) in self._frozen_by_program:
+                continue
+            if not parameter.requires_grad and not (has_static_graph and id(parameter) in self.originals):
+                if not self._thawed:
+                    self._during_thaw.enter_context(_DETACHING_NUMPY)
+                _set_flag(parameter, True)
+                self._keep_from_ddp(parameter)
+                self._thawed[id(parameter)] = parameter, torch_private.next_node_number()
+
+    def mark_missing_gradients(self, backward_pass: BackwardPass) -> None:
+        """Give a stand-in to each parameter whose gradient this backward pass may have lacked because of us."""
+        trainable = [original.parameter for original in self.originals.values() if original.requires_grad]
+        trainable += self._copies.values()
+        # A program that has frozen some and trains others has made its choice.
+        has_chosen = bool(self._frozen_by_program) and any(parameter.requires_grad for parameter in trainable)
+        outputs = [output for output in backward_pass.outputs if isinstance(output, Tensor)]
+        oldest = min(map(torch_private.node_number, nodes_behind(*outputs)), default=None) if self._thawed else None
+        for parameter in trainable:
+            if parameter.requires_grad:
+                # It was still frozen when part of the graph was recorded.
+                is_missing = oldest is not None and oldest < self._thawed.get(id(parameter), (None, 0))[1]
+            else:
+                is_missing = not (has_chosen and id(parameter) in self._frozen_by_program)
+            if is_missing and not nn.parameter.is_lazy(parameter):
+                MissingGradient.attach_to(parameter)
+
+    def _would_train(self, parameter: nn.Parameter) -> bool:
+        original = self.originals.get(id(parameter))
+        return id(parameter) in self._copies if original is None else original.requires_grad
+
+    def _keep_from_ddp(self, parameter: nn.Parameter) -> None:
+        """See to it that DDP does not take a backward pass into an unfrozen parameter for training."""
+        is_new = id(parameter) in self.originals and id(parameter) not in self._hidden_from_ddp
+        if self._wrapper is not None and is_new and parameter.requires_grad:
+            self._hidden_from_ddp.add(id(parameter))
+            self._undo.enter_context(_hidden_from_reducer(parameter, self._wrapper))
+
+
+@contextmanager
+def _watching() -> Iterator[None]:
+    """Tell the freezes of a thread what its program does. Other threads have none."""
+    with ExitStack() as stack:
+        then: Any
+        for kind, name, then in [
+            (Optimizer, "add_param_group", _thaw),
+            (Optimizer, "zero_grad", _thaw),
+            (nn.Parameter, "__deepcopy__", _note_copy),
+            (nn.Parameter, "requires_grad_", _note_call),
+            (nn.Parameter, "__setattr__", _note_assignment),
+        ]:
+            stack.enter_context(overridden(kind, name, _followed_by(getattr(kind, name), then)))
+        stack.enter_context(register_optimizer_step_pre_hook(_refuse_missing_gradients))
+        stack.enter_context(wrapping_backward(_marking_missing_gradients))
+        yield
+
+
+def _detached_numpy(tensor: Tensor, **options: Any) -> Any:
+    """Code that zeroes an optimizer out of habit does not expect the graph that a thaw gives its results."""
+    return super(Tensor, tensor.detach() if _active.freezes else tensor).numpy(**options)
+
+
+_WATCHING = SharedSetting(_watching)
+_DETACHING_NUMPY = SharedSetting(partial(overridden, Tensor, "numpy", _detached_numpy))
+
+
+def _followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        if _active.freezes:
+            with torch_private.without_function_modes():
+                then(result, *args, **kwargs)
+        return result
+
+    return wrapper
+
+
+def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _thaw(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    for freeze in _active.freezes:
+        freeze.thaw(_parameters_of(optimizer))
+
+
+def _note_copy(copy: nn.Parameter, parameter: nn.Parameter, memo: dict) -> None:
+    for freeze in _active.freezes:
+        freeze.note_copy(parameter, copy)
+
+
+def _note_call(_: Tensor, parameter: nn.Parameter, requires_grad: bool = True) -> None:
+    _active.freezes[-1].note_flag(parameter, requires_grad)
+
+
+def _note_assignment(_: None, parameter: nn.Parameter, name: str, value: Any) -> None:
+    if name == "requires_grad":
+        _active.freezes[-1].note_flag(parameter, value)
+
+
+@torch.compiler.disable
+def _refuse_missing_gradients(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+    """Before the optimizer has changed its state. One with a closure may still zero them."""
+    if _active.freezes and not any(map(callable, (*args[1:], *kwargs.values()))):
+        with torch_private.without_function_modes():
+            for parameter in _parameters_of(optimizer):
+                if isinstance(parameter.grad, MissingGradient):
+                    parameter.grad.value()
+
+
+def _marking_missing_gradients(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
+    result = run()
+    if backward_pass.fills_grad and not backward_pass.inputs and not torch_private.is_in_backward():
+        with torch_private.without_function_modes():
+            for freeze in _active.freezes:
+                freeze.mark_missing_gradients(backward_pass)
+    return result
+
+
+@contextmanager
+def _hidden_from_reducer(parameter: nn.Parameter, wrapper: DistributedDataParallel) -> Iterator[None]:
+    """Take ``.grad`` away for the moment in which DDP's hook looks at it.
+
+    Otherwise DDP notes the parameter as used, and fails in the next training step that leaves it without a gradient.
+    """
+    held: list[Tensor | None] = []
+
+    def hide(_: Tensor) -> None:
+        if wrapper.static_graph:
+            raise RuntimeError(
+                "A hook has unfrozen a parameter, and `backward()` has reached it in evaluation. With "
+                "`static_graph=True` the ranks' weights would drift apart. Use `torch.autograd.grad`, or remove "
+                "that option."
+            )
+        held.append(parameter.grad)
+        parameter.grad = None
+
+    def show(*_: object) -> None:
+        if held:
+            parameter.grad = held.pop()
+
+    accumulator = get_gradient_edge(parameter).node
+    with parameter.register_post_accumulate_grad_hook(hide), accumulator.register_hook(show):
+        yield

@@ -1,0 +1,28 @@
+"""The model summary of a model whose ``forward`` differentiates."""
+
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from lightning_inputgrad._evaluation.freezing import lacks_graph
+from lightning_inputgrad._evaluation.mode import remember_modes
+from lightning_inputgrad._evaluation.seams import Participant, Proceed
+from lightning_inputgrad._utils.patching import replaced
+
+
+class Summary(Participant):
+    """Lightning runs the example under ``no_grad`` and a counter of operations, and ``autograd.grad`` fails in both.
+
+    Such a model gets its summary without the example, and so without the sizes of inputs and outputs.
+    """
+
+    def around_model_summary(self, proceed: Proceed, trainer: Trainer, module: Any) -> Any:
+        restore_modes = remember_modes(module)
+        try:
+            return proceed(trainer, module)
+        except RuntimeError as error:
+            if not lacks_graph(error) and "autograd.grad" not in str(error) and "Grad mode is off" not in str(error):
+                raise
+        restore_modes()
+        with replaced(module, "example_input_array", None):
+            return proceed(trainer, module)

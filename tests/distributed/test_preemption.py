@@ -1,0 +1,46 @@
+"""SIGTERM on any rank ends all of them after their batch, and lets their hooks save a checkpoint."""
+
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+
+from lightning_inputgrad._upstream import lightning_private
+from tests.support.models import callback, loader, module, trainer
+from tests.support.ranks import attempt, ddp_trainer
+
+
+def _terminated(rank, hook, who):
+    def terminate(self, *_):
+        if rank in who:
+            signal.raise_signal(signal.SIGTERM)
+        elif hook == "on_validation_batch_start":
+            time.sleep(2.5)  # longer than a failed rank would wait
+
+    def save(self, lightning, model, error):
+        lightning.save_checkpoint("rescued.ckpt")
+        Path(f"hook{rank}").write_text(f"{type(error).__name__} {lightning.received_sigterm} {lightning.global_step}")
+
+    epochs = 1 if hook == "on_train_end" else 1000
+    lightning = ddp_trainer(callback(pl, on_exception=save), max_epochs=epochs, num_sanity_val_steps=0)
+    lightning.fit(module(pl, **{hook: terminate}), loader(12), loader(12))
+
+
+@pytest.mark.parametrize(
+    ("hook", "who", "steps"),
+    [
+        ("on_before_backward", [1], 1),
+        ("on_train_batch_start", [0, 1], 1),
+        ("on_validation_batch_start", [0], 3),
+        ("on_validation_epoch_end", [1], 4),
+        ("on_train_end", [1], 3),
+    ],
+)
+def test_every_rank_ends_with_its_hooks(hook, who, steps):
+    assert [error.kind for error in attempt(_terminated, 2, hook, who, deadline=30)] == ["SIGTERMException"] * 2
+    said = [Path(f"hook{rank}").read_text() for rank in range(2)]
+    assert Path("rescued.ckpt").exists()
+    if lightning_private.broadcasts_sigterm(trainer(pl)):  # before that, the others may have begun another batch
+        assert said == [f"SIGTERMException True {steps}"] * 2
