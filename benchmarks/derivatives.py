@@ -10,13 +10,13 @@ from functools import partial
 
 import pytorch_lightning as pl
 import torch
+from lightning_inputgrad.ops._forward.draws import Draws
 from measuring import QUIET, interleaved, peak_mib, print_table, ratio, start
 from problems import HEADLINE, LAPLACIANS, Problem, Residual, Sin, Size, nested_partials, step
 from torch import Tensor, nn
 
 from lightning_inputgrad import InputGradCallback, ops
 from lightning_inputgrad.ops._forward import chunks, products, tape
-from lightning_inputgrad.ops._forward.draws import Draws
 
 MODES = {"Evaluation": False, "Training": True}
 

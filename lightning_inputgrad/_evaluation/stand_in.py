@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_inputgrad._upstream.torch_private import DispatchOnlyTensor, describe
+from lightning_inputgrad._upstream.torch_private import DataLessTensor, describe
 from lightning_inputgrad._utils.containers import map_tensors
 
 _MESSAGE = (
@@ -27,7 +27,7 @@ class _Content:
         self.value: Tensor | None = None
 
 
-class MissingGradient(DispatchOnlyTensor):
+class MissingGradient(DataLessTensor):
     """Can be zeroed, overwritten, copied and moved. Reading it raises, where ``None`` would be passed over silently."""
 
     content: _Content

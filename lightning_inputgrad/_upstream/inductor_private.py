@@ -1,23 +1,9 @@
 """Private parts of Inductor, torch's compiler, for ``fused=True``."""
 
-import shutil
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
-
-
-@cache
-def missing_compiler(device: torch.device) -> str | None:
-    """Only Inductor knows which compiler it would look for."""
-    if device.type != "cpu":
-        return None if device.type == "mps" or find_spec("triton") else "Triton"
-    from torch._inductor import config
-
-    names = [name for name in ([config.cpp.cxx] if isinstance(config.cpp.cxx, str) else config.cpp.cxx) if name]
-    return None if any(map(shutil.which, names)) else f"C++ compiler (tried {', '.join(names)}; CXX names another)"
 
 
 def compile_for_any_length(

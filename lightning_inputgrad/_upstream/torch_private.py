@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -179,7 +179,7 @@ def is_in_custom_forward() -> bool:
 
 def is_batched(tensor: Tensor | None) -> bool:
     """Whether it stands for many tensors, as under ``vmap`` or ``is_grads_batched=True``."""
-    return tensor is not None and "Batched" in str(torch._C._dispatch_keys(tensor))
+    return tensor is not None and not torch._C._has_storage(tensor)
 
 
 def is_in_backward() -> bool:
@@ -188,12 +188,15 @@ def is_in_backward() -> bool:
 
 def is_still_to_run(node: Any) -> bool:
     """Whether the backward pass that is running now includes ``node``."""
-    return torch._C._will_engine_execute_node(node)
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its way of saying that `autograd.grad` asks for this leaf
+        return True
 
 
-def hooks_of(leaf: Tensor) -> dict[int, Any]:
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
     """The tensor's own, mutable table of what ``register_hook`` was given."""
-    return leaf._backward_hooks or {}
+    return tensor._backward_hooks or {}
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -238,13 +241,26 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-class DispatchOnlyTensor(Tensor):
+_CPU = torch.device("cpu")
+
+
+def is_autocast_on(device_type: str) -> bool:
+    """May say yes because of another device. Torch's quick answer knows only of some, and is public from 2.4 on."""
+    return device_type not in ("cpu", "cuda") or torch._C._is_any_autocast_enabled()
+
+
+class DataLessTensor(Tensor):
     """Base for a tensor that has a layout but no data."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Self:
         return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+    @classmethod
+    def requiring_grad(cls, shape: Any, dtype: torch.dtype) -> Self:
+        """A contiguous one on the CPU."""
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU, requires_grad=True)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -292,9 +308,15 @@ def describe(func: Any) -> Operation:
     )
 
 
-def storage_key(tensor: Tensor) -> int:
-    """The same for all tensors that share memory, for as long as one of them lives."""
-    return tensor.untyped_storage()._cdata
+key_of: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Whether the user allows matrix products in float32 to round their factors, as to TF32."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    # From torch 2.9 on, the older question raises if the user has made the newer setting.
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return torch.get_float32_matmul_precision() != "highest" if precision is None else precision in ("tf32", "bf16")
 
 
 def is_in_torch_func() -> bool:

@@ -1,11 +1,12 @@
 """Reading and extending autograd graphs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
@@ -23,7 +24,8 @@ def is_recording() -> bool:
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Autocast is meant for the user's forward pass. In a backward pass it would round what was exact there."""
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    is_on = torch_private.is_autocast_on(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on and device.type != "meta" else nullcontext()
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -77,13 +79,13 @@ def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:
     yield from (node.variable for node in nodes_behind(*tensors) if hasattr(node, "variable"))
 
 
-def spare_hooks_behind(node: Any) -> None:
-    """Keep ``None`` from the hooks of the leaves behind ``node``, for the backward pass that is running now.
+def spare_hooks_behind(nodes: Iterable[Any]) -> None:
+    """Keep ``None`` from the hooks of the leaves at or behind ``nodes``, for the backward pass that is running now.
 
     Our nodes visit parameters that get no gradient, for DDP's sake. Without us their hooks would not run at all.
     """
-    for behind in _nodes_from([node]):
-        hooks = torch_private.hooks_of(behind.variable) if hasattr(behind, "variable") else {}
+    for node in _nodes_from(nodes):
+        hooks = torch_private.hooks_of(node.variable) if hasattr(node, "variable") else {}
         for key, hook in list(hooks.items()):
             if not isinstance(hook, _SkippingNone):
                 hooks[key] = _SkippingNone(hook)
@@ -104,23 +106,32 @@ def _restore_hook(hooks: dict, key: int, hook: Callable) -> None:
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, related: list[Any], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return tuple([derivative.clone(memory_format=torch.contiguous_format) for derivative in derivatives])
+        ctx.related_nodes = related
+        return tuple([derivative.clone(memory_format=torch.contiguous_format) for derivative in tensors[:count]])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        spare_hooks_behind(ctx)
-        return None, None, *gradients
+        leaves = ctx.next_functions[len(gradients) :]
+        spare_hooks_behind(node for node, _ in leaves)
+        return None, None, *gradients, *[None] * len(leaves)
 
 
-def tied(value: Tensor, x: Tensor, *derivatives: Tensor) -> tuple[Tensor, ...]:
-    """Copies of the ``derivatives`` that are linked to the graphs of ``value`` and ``x``, but send them no gradient.
+def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Sequence[Any] = ()) -> tuple[Tensor, ...]:
+    """Copies of the ``derivatives`` that are linked to the ``leaves`` of a value, but send them no gradient.
 
-    A constant slope can then be told from an unrelated tensor. And DDP hears from the parameters that only the value
-    uses, such as the last bias, which it would otherwise wait for.
+    DDP then hears from the parameters that only the value uses, such as the last bias. The nodes in between are left
+    out, since a visit would free them. ``related`` keeps them for ``is_related``.
     """
-    return _Tie.apply(value, x, *derivatives)
+    if not dist.is_available() or not dist.is_initialized():
+        leaves = () if all(derivative.requires_grad for derivative in derivatives) else leaves
+    return _Tie.apply(related, len(derivatives), *derivatives, *leaves)
+
+
+def is_related(node: Any, nodes: Iterable[Any]) -> bool:
+    """Whether ``node`` is among ``nodes``, or lay behind a value whose derivative one of them has tied."""
+    return any(other is node or is_related(node, getattr(other, "related_nodes", ())) for other in nodes)
 
 
 def visit(*leaves: Tensor) -> None:
@@ -137,7 +148,7 @@ class _Visit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
-        spare_hooks_behind(ctx)
+        spare_hooks_behind([ctx])
         return (None,) * len(ctx.needs_input_grad)
 
 

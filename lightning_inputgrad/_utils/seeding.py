@@ -61,8 +61,12 @@ _ON_CPU = (of_torch("cpu", torch.default_generator), *OUTSIDE_TORCH)
 
 
 def global_generators(device: torch.device) -> list[Generator]:
+    return [*torch_generators(device), *OUTSIDE_TORCH]
+
+
+def torch_generators(device: torch.device) -> list[Generator]:
     """Those of the host, of each GPU if CUDA is in use, and of ``device``."""
-    generators = list(_ON_CPU)
+    generators = [_ON_CPU[0]]
     if torch.cuda.is_initialized():
         generators += [of_torch(f"cuda:{index}", gpu) for index, gpu in enumerate(torch.cuda.default_generators)]
     module: Any = getattr(torch, device.type, None)

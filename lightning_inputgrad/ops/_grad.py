@@ -8,10 +8,17 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.graph import is_recording, nodes_behind, tied, without_autocast
-from lightning_inputgrad.ops._checks import check_flags, check_floating
+from lightning_inputgrad._utils.graph import (
+    is_recording,
+    is_related,
+    leaves_behind,
+    nodes_behind,
+    tied,
+    without_autocast,
+)
+from lightning_inputgrad.ops._arguments import check_flags, check_floating
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
-from lightning_inputgrad.ops._reverse.safe_backward import safe_backward
+from lightning_inputgrad.ops._reverse.safe_kernels import safe_backward
 
 
 @overload
@@ -80,14 +87,14 @@ def _real_grad(y: Tensor, inputs: list, create_graph: bool) -> tuple[Tensor, ...
             gradients = torch.autograd.grad(
                 y, inputs, torch.ones_like(y), retain_graph=True, create_graph=create_graph, allow_unused=True
             )
-    results = []
+    results, leaves = [], list(leaves_behind(y)) if create_graph else []
     for x, gradient in zip(inputs, gradients, strict=True):
-        if gradient is None and get_gradient_edge(x).node not in nodes:
+        if gradient is None and not is_related(get_gradient_edge(x).node, nodes):
             raise RuntimeError(
                 "`y` was not computed from this `x`. If `x` was cast, moved, sliced or marked after `y` was computed, "
                 "it is a new tensor: do that first, or take the gradient for the original and slice the result. "
                 "`detach()` and `torch.no_grad()` between the two also cut the graph."
             )
         gradient = torch.zeros_like(x) if gradient is None else gradient
-        results.append(tied(y, x, gradient)[0] if create_graph else gradient.detach())
+        results.append(tied([gradient], leaves, nodes)[0] if create_graph else gradient.detach())
     return tuple(results)

@@ -1,5 +1,6 @@
-"""What earlier calls have shown of a function, so that a loop checks it once and does not record it in vain."""
+"""What earlier calls have shown of a function, so that a loop seldom checks it and does not record it in vain."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,42 +10,47 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-_FAILURES_BEFORE_PAUSE = 3
-_CALLS_BETWEEN_TRIES = 32
+_LONGEST_PAUSE = 256
 
 
 @dataclass
-class Setback:
-    """Failures of the forward path in a row. Pausing it makes a mid-sized call 1.1 to 1.3 times as fast."""
+class Backoff:
+    """After a failure, the 1st, 2nd, 4th, 8th and so on of the following calls try again."""
 
+    # Empty while there is no failure.
     reason: str = ""
-    failures: int = 0
     calls: int = 0
 
-    def obstacle(self) -> str | None:
-        """Why this call should not try."""
+    def is_due(self) -> bool:
         self.calls += 1
-        return self.reason if self.failures >= _FAILURES_BEFORE_PAUSE and self.calls % _CALLS_BETWEEN_TRIES else None
+        return not self.reason or self.calls.bit_count() == 1 or self.calls % _LONGEST_PAUSE == 0
 
-    def note(self, reason: str) -> None:
-        if reason != self.reason:
-            self.reason, self.failures = reason, 0
-        self.failures += 1
+    def note_failure(self, reason: str) -> None:
+        if not self.reason:
+            self.calls = 0
+        self.reason = reason
 
-    def clear(self) -> None:
-        self.failures = 0
+    def note_success(self) -> None:
+        self.reason = ""
 
 
 @dataclass
 class History:
+    calls: int = 0
     outputs: int = 1
     # By the kind and the size of the call.
-    setbacks: dict[Hashable, Setback] = field(default_factory=dict)
-    # `None` until the check has run.
-    couples_within_rows: bool | None = None
-    findings: list[str] | None = None
-    hiding: set[type] = field(default_factory=set)
-    warned_at: int | None = None
+    backoffs: dict[Hashable, Backoff] = field(default_factory=partial(defaultdict, Backoff))
+    # Whether its last recording held, and set or drew nothing in Python. The next one then skips watching for that.
+    is_pure: bool = False
+    autograd_calls: int = 0
+    may_couple: bool = False
+    # The kinds of custom node that leave their slope out of the graph.
+    stored_slopes: set[type] = field(default_factory=set)
+
+    def is_probe_due(self) -> bool:
+        """Probes cost backward passes. They come in calls 1, 2, 4, 8 and so on, and in all after a suspicion."""
+        self.autograd_calls += 1
+        return self.may_couple or self.autograd_calls.bit_count() == 1
 
 
 _histories: WeakKeyDictionary[object, dict[Hashable, History]] = WeakKeyDictionary()
@@ -57,8 +63,14 @@ def history_of(fn: Callable, layout: Hashable) -> History:
         modules = [part for part in parts if isinstance(part, nn.Module)]
         owner = modules[0] if modules else getattr(parts[0], "__code__", parts[0])
         key = layout, *map(_signature, parts)
-        return _histories.setdefault(owner, {}).setdefault(key, History())
+        return _histories.setdefault(owner, defaultdict(History))[key]
     return History()
+
+
+def modules_of(fn: Callable) -> list[nn.Module]:
+    with suppress(ValueError):  # an empty cell
+        return [part for part in _parts_of(fn) if isinstance(part, nn.Module)]
+    return []
 
 
 def _parts_of(fn: Any) -> list[Any]:

@@ -6,14 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._checks import Dims, check_floating, check_probes, parse_dims, parse_wanted
-from lightning_inputgrad.ops._engines import Cost, Function, run
-from lightning_inputgrad.ops._forward.streams import closure
+from lightning_inputgrad.ops._arguments import Dims, Names, check_floating, check_probes, parse_dims, parse_wanted
+from lightning_inputgrad.ops._dispatch import Cost, Function, cost_of, run
 from lightning_inputgrad.ops._points import Inputs, Points
-from lightning_inputgrad.ops._protocol import Directions, Engine, Index
-from lightning_inputgrad.ops._reverse.autograd import backward_passes
+from lightning_inputgrad.ops._protocol import Directions, Engine, Shape
 
-HIGHEST_FORWARD_ORDER = 4
 # The streams of a Hessian grow as the square of this.
 _MOST_FORWARD_HESSIAN_COLUMNS = 4
 
@@ -59,9 +56,9 @@ def derivatives(
 
     def operator(engine: Engine) -> Derivatives:
         value, slopes, total = engine.derivatives(summed)
-        return Derivatives(_shaped(points, value), _shaped(points, slopes, order=1), _shaped(points, total))
+        return Derivatives(_shaped(points, value), _shaped(points, slopes, points.point_shape), _shaped(points, total))
 
-    return run(fn, points, operator, Cost(points.width, points.width + 2, 1 + 2 * len(summed)), create_graph, fused)
+    return run(fn, points, operator, Cost(points.width + 2, 1 + 2 * len(summed)), create_graph, fused)
 
 
 @torch.compiler.disable
@@ -96,7 +93,7 @@ def laplacian(
     """
     points = Points(x, point_dims)
     along = _directions(points, parse_dims(dims, points.width), probes)
-    cost = Cost(len(along), len(along) + 2, 1 + 2 * len(along))
+    cost = Cost(len(along) + 2, 1 + 2 * len(along))
     return run(
         fn, points, lambda engine: _shaped(points, _mean(engine.laplacian(along), along)), cost, create_graph, fused
     )
@@ -104,27 +101,37 @@ def laplacian(
 
 @torch.compiler.disable
 def jacobian(
-    fn: Function, x: Inputs, *, point_dims: int = 1, create_graph: bool | None = None, fused: bool = False
+    fn: Function,
+    x: Inputs,
+    dims: Dims = None,
+    *,
+    point_dims: int = 1,
+    create_graph: bool | None = None,
+    fused: bool = False,
 ) -> Tensor:
     """The derivative of each output by each input.
 
     Args:
         fn: A function or module, in which no point depends on another.
         x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        dims: The columns of ``x`` to differentiate by. The default is all.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
         fused: Compile the activations of the forward path.
 
     Returns:
-        A tensor of shape ``(..., C, D)``. It ends in the axes of one point, or for a tuple in one axis of all columns.
+        A tensor of shape ``(..., C, D)``. It ends in the axes of one point, or with ``dims`` or a tuple in one axis of
+        columns.
 
     Example:
         >>> jacobian(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [[[2.0, 0.0], [0.0, 4.0]]]
     """
     points = Points(x, point_dims)
-    cost = Cost(points.width, points.width + 1, 1, is_first_order=True)
-    return run(fn, points, lambda engine: _shaped(points, engine.jacobian(), order=1), cost, create_graph, fused)
+    columns = parse_dims(dims, points.width)
+    axes = points.point_shape if dims is None else (len(columns),)
+    cost = Cost(len(columns) + 1, 1)
+    return run(fn, points, lambda engine: _shaped(points, engine.jacobian(columns), axes), cost, create_graph, fused)
 
 
 @torch.compiler.disable
@@ -164,13 +171,19 @@ def divergence(
     def operator(engine: Engine) -> Tensor:
         return points.shaped(_mean(engine.divergence(along, columns), along), ())
 
-    cost = Cost(len(along), len(along) + 1, len(along), per_output=False, is_first_order=True)
+    cost = Cost(len(along) + 1, len(along), per_output=False)
     return run(fn, points, operator, cost, create_graph, fused)
 
 
 @torch.compiler.disable
 def hessian(
-    fn: Function, x: Inputs, *, point_dims: int = 1, create_graph: bool | None = None, fused: bool = False
+    fn: Function,
+    x: Inputs,
+    dims: Dims = None,
+    *,
+    point_dims: int = 1,
+    create_graph: bool | None = None,
+    fused: bool = False,
 ) -> Tensor:
     """All second derivatives of each output.
 
@@ -189,18 +202,19 @@ def hessian(
         [[[[0.0, 1.0], [1.0, 0.0]]]]
     """
     points = Points(x, point_dims)
-    width = points.width
+    columns = parse_dims(dims, points.width)
+    width, axes = len(columns), 2 * (points.point_shape if dims is None else (len(columns),))
     obstacle = "A Hessian of many columns has too many entries" if width > _MOST_FORWARD_HESSIAN_COLUMNS else None
-    cost = Cost(width, (width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
-    return run(fn, points, lambda engine: _shaped(points, engine.hessian(), order=2), cost, create_graph, fused)
+    cost = Cost((width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
+    return run(fn, points, lambda engine: _shaped(points, engine.hessian(columns), axes), cost, create_graph, fused)
 
 
 @torch.compiler.disable
 def partials(
     fn: Function,
     x: Inputs,
-    wanted: Iterable[Sequence[int] | str],
-    names: str | Sequence[str] | None = None,
+    wanted: Iterable[Sequence[int | str]],
+    names: Names = None,
     *,
     point_dims: int = 1,
     create_graph: bool | None = None,
@@ -212,8 +226,8 @@ def partials(
         fn: A function or module, in which no point depends on another.
         x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
         wanted: For each derivative, a tuple of columns of ``x`` such as ``(0, 0, 1)``, or ``()`` for the value. With
-            ``names`` it may be a string, such as ``"xxt"`` or ``""``.
-        names: One letter for each column of ``x``.
+            ``names`` it may be a string of letters, such as ``"xxt"`` or ``""``, or a tuple of words.
+        names: A letter or a word for each column of ``x``, such as ``"xt"`` or ``["spot", "vol"]``.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
         fused: Compile the activations of the forward path.
@@ -235,18 +249,8 @@ def partials(
     return run(fn, points, operator, cost_of(indices), create_graph, fused)
 
 
-def cost_of(indices: tuple[Index, ...]) -> Cost:
-    # Each level of nesting doubles the graph that autograd walks.
-    passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
-    order = max(map(len, indices))
-    if not 0 < order <= HIGHEST_FORWARD_ORDER:
-        return Cost(0, 0, passes, obstacle=f"Only orders from 1 to {HIGHEST_FORWARD_ORDER} are carried forward")
-    streams = len(closure(indices))
-    return Cost(streams - 1, streams, passes, is_first_order=order == 1)
-
-
-def _shaped(points: Points, result: Tensor, order: int = 0) -> Tensor:
-    return points.shaped(result, points.output_shape + order * points.point_shape)
+def _shaped(points: Points, result: Tensor, input_axes: Shape = ()) -> Tensor:
+    return points.shaped(result, points.output_shape + input_axes)
 
 
 def _directions(points: Points, columns: list[int], probes: int | Tensor | None) -> Directions:

@@ -1,16 +1,17 @@
 """Between the shapes that users write and the matrices that the engines take: ``(N, D)`` in, and ``(N, C)`` out."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._checks import check_floating
+from lightning_inputgrad.ops._arguments import check_floating
+from lightning_inputgrad.ops._protocol import Shape
 
-Shape = tuple[int, ...]
 Inputs = Tensor | Sequence[Tensor]
 
 # The forward engine cuts its chunks along one leading axis. The first one serves if they can be this fine.
@@ -18,13 +19,14 @@ _FEWEST_ROWS, _MOST_POINTS_IN_A_ROW = 16, 2048
 
 
 class Points:
-    """The layout of one call. That of the result is known once ``call`` has run.
+    """The layout of one call. That of the result is known once ``fn`` has run.
 
     Attributes:
         tensors: The arguments of ``fn``.
         leading: The axes that count the points.
         point_shape: The axes in which a Jacobian ends.
         widths: How many columns each of the ``tensors`` has.
+        input_shapes: The axes of each after the leading ones.
         rows: The length of the leading axis that comes first in the matrix.
         output_shapes: For each tensor that ``fn`` returns, the axes after the leading ones.
     """
@@ -34,27 +36,32 @@ class Points:
         self.tensors: list[Any] = list(x) if self.is_tuple else [x]
         self._check_kinds(point_dims)
         fullest = max((tensor.shape for tensor in self.tensors), key=len)
-        is_column = len(fullest) == 1 and point_dims == 1
-        if len(fullest) < point_dims:
+        is_column = len(fullest) <= 1 and point_dims == 1
+        if len(fullest) < point_dims and not is_column:
             raise ValueError(
                 f"Expected `x` with at least `point_dims` = {point_dims} axes, but got shape {tuple(fullest)}."
             )
         self.leading = tuple(fullest if is_column else fullest[: len(fullest) - point_dims])
-        self._input_shapes = [self._after_leading("x", tensor) for tensor in self.tensors]
-        self.widths = list(map(math.prod, self._input_shapes))
+        self.input_shapes = [self._after_leading("x", tensor) for tensor in self.tensors]
+        self.widths = list(map(math.prod, self.input_shapes))
         self.count, self.width = math.prod(self.leading), sum(self.widths)
-        self.point_shape = (self.width,) if self.is_tuple or is_column else self._input_shapes[0]
+        self.point_shape = (self.width,) if self.is_tuple or is_column else self.input_shapes[0]
         self._axis = _axis_of_rows(self.leading)
         self.rows = self.leading[self._axis] if self.leading else 1
-        self.returns_tuple = False
-        self.container: Callable[[list[Tensor]], Any] = tuple
         self.output_shapes: list[Shape] = []
-        self._output_dtypes: list[torch.dtype] = []
+        self._returns_container = False
+
+    def only(self, is_chosen: Sequence[bool]) -> "Points":
+        """The same points, with some of the tensors."""
+        points = copy.copy(self)
+        points.tensors, points.widths = list(compress(self.tensors, is_chosen)), list(compress(self.widths, is_chosen))
+        points.input_shapes, points.width = list(compress(self.input_shapes, is_chosen)), sum(points.widths)
+        return points
 
     @property
     def output_shape(self) -> Shape:
-        """The axes of outputs in a result. The tensors of a tuple count as columns."""
-        return (sum(map(math.prod, self.output_shapes)),) if self.returns_tuple else self.output_shapes[0]
+        """The axes of outputs in a result. The tensors of a container count as columns."""
+        return (sum(map(math.prod, self.output_shapes)),) if self._returns_container else self.output_shapes[0]
 
     def matrix(self, tensors: Sequence[Tensor]) -> Tensor:
         """Tensors that begin with the leading axes, side by side."""
@@ -71,35 +78,28 @@ class Points:
 
     def arguments(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of ``matrix`` for the input."""
-        return self._parts(matrix, self._input_shapes)
-
-    def outputs(self, matrix: Tensor) -> Any:
-        """What ``fn`` returned, from the matrix that ``call`` made of it."""
-        parts = [
-            part.real if part.is_complex() and not dtype.is_complex else part.to(dtype)
-            for part, dtype in zip(self._parts(matrix, self.output_shapes), self._output_dtypes, strict=True)
+        if len(self.tensors) == 1:
+            parts = [matrix]
+        else:
+            parts = [matrix[:, columns.start : columns.stop].contiguous() for columns in column_ranges(self.widths)]
+        return [
+            _laid_out_like(self.shaped(part, shape), tensor)
+            for part, shape, tensor in zip(parts, self.input_shapes, self.tensors, strict=True)
         ]
-        return self.container(parts) if self.returns_tuple else parts[0]
+
+    def members(self, fn: Callable[..., Any], *arguments: Tensor) -> list[Tensor]:
+        """The tensors that ``fn`` returns."""
+        result = fn(*arguments)
+        members = _unpacked(result)
+        for member in members:
+            check_floating("fn(x)", member, may_be_complex=True)
+        self._returns_container = members[0] is not result
+        self.output_shapes = [self._after_leading("fn(x)", member) for member in members]
+        return members
 
     def call(self, fn: Callable[..., Any], matrix: Tensor) -> Tensor:
-        result = fn(*self.arguments(matrix))
-        self.returns_tuple = isinstance(result, (tuple, list)) and len(result) > 0
-        tensors = result if self.returns_tuple else [result]
-        for tensor in tensors:
-            check_floating("fn(x)", tensor, may_be_complex=True)
-        self.output_shapes = [self._after_leading("fn(x)", tensor) for tensor in tensors]
-        self._output_dtypes = [tensor.dtype for tensor in tensors]
-        self.container = getattr(type(tensors), "_make", list if isinstance(tensors, list) else tuple)
-        return self.matrix(tensors)
-
-    def _parts(self, matrix: Tensor, shapes: list[Shape]) -> list[Tensor]:
-        if len(shapes) == 1:
-            return [self.shaped(matrix, shapes[0])]
-        ranges = column_ranges(list(map(math.prod, shapes)))
-        return [
-            self.shaped(matrix[:, columns.start : columns.stop].contiguous(), shape)
-            for shape, columns in zip(shapes, ranges, strict=True)
-        ]
+        """``fn`` from a matrix to a matrix."""
+        return self.matrix(self.members(fn, *self.arguments(matrix)))
 
     def _flat(self, tensor: Tensor) -> Tensor:
         if tensor.ndim == 2 and len(self.leading) == 1:
@@ -138,3 +138,18 @@ def _axis_of_rows(leading: Shape) -> int:
     if len(leading) < 2 or (leading[0] >= _FEWEST_ROWS and math.prod(leading[1:]) <= _MOST_POINTS_IN_A_ROW):
         return 0
     return leading.index(max(leading))
+
+
+def _unpacked(result: Any) -> list[Any]:
+    if not isinstance(result, (tuple, list, dict)) or not result:
+        return [result]
+    return [member for item in (result.values() if isinstance(result, dict) else result) for member in _unpacked(item)]
+
+
+def _laid_out_like(argument: Tensor, original: Tensor) -> Tensor:
+    """With its axes in the same order in memory, which decides what ``randn_like`` or dropout draws for each entry."""
+    if original.is_contiguous() or argument.stride() == original.stride() or max(original.shape) == original.numel():
+        return argument
+    strides = torch.empty_like(original.as_subclass(Tensor), device="meta").stride()
+    order = sorted(range(original.ndim), key=lambda axis: -strides[axis])
+    return argument.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

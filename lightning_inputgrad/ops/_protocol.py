@@ -6,17 +6,26 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+Shape = tuple[int, ...]
 # A derivative, as the sorted columns of `x` that it is taken by. `()` is the value.
 Index = tuple[int, ...]
 # Columns of `x`, or `(k, N, D)` vectors for each point.
 Directions = Sequence[int] | Tensor
 
 
+class Unsupported(RuntimeError):
+    """The forward engine cannot follow ``fn``. The message says why."""
+
+
+class Singular(Unsupported):
+    """It cannot follow ``fn`` at these points, which says nothing about the next call."""
+
+    def __str__(self) -> str:
+        return "Something is infinite or NaN, and autograd decides where that spreads"
+
+
 class Engine(Protocol):
     """One call of a function from ``(N, D)`` to ``(N, C)``, ready for one of these methods."""
-
-    def couples_points(self) -> bool:
-        """Whether the result at one point depends on another point. This one may be called beside another."""
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         """The value ``(N, C)``, the Jacobian ``(N, C, D)`` and the Laplacian over ``dims``, ``(N, C)``."""
@@ -27,11 +36,11 @@ class Engine(Protocol):
     def divergence(self, along: Directions, dims: Sequence[int]) -> Tensor:
         """The sum of ``v[dims] . J v`` over the directions ``v``, ``(N,)``."""
 
-    def jacobian(self) -> Tensor:
-        """``(N, C, D)``."""
+    def jacobian(self, dims: Sequence[int]) -> Tensor:
+        """``(N, C, len(dims))``."""
 
-    def hessian(self) -> Tensor:
-        """``(N, C, D, D)``."""
+    def hessian(self, dims: Sequence[int]) -> Tensor:
+        """``(N, C, len(dims), len(dims))``."""
 
     def partials(self, wanted: Sequence[Index]) -> tuple[Tensor, ...]:
         """``(N, C)`` for each entry of ``wanted``."""
@@ -39,6 +48,8 @@ class Engine(Protocol):
 
 def columns_of(vectors: Tensor, dims: Sequence[int]) -> Tensor:
     """``vectors[..., dims]``, without the wait of copying a list to a GPU."""
+    if list(dims) == list(range(vectors.shape[-1])):
+        return vectors
     if list(dims) == list(range(dims[0], dims[0] + len(dims))):
         return vectors[..., dims[0] : dims[0] + len(dims)]
     return torch.stack([vectors[..., dim] for dim in dims], -1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 # With more columns, the differences of all pairs take too much memory, and a matrix product gives the distances.
 _MOST_SUBTRACTED_COLUMNS = 16
+_MOST_ROWS_THAT_TORCH_SUBTRACTS = 25
 
 
 def layer_norm(
@@ -27,6 +28,19 @@ def layer_norm(
     with torch.no_grad():  # torch's own checks of the arguments, and its choice of dtype under autocast
         dtype = F.layer_norm(input[:0] if input.ndim > len(normalized_shape) else input, normalized_shape, weight).dtype
     return affine(standardized(input, range(-len(normalized_shape), 0), eps), weight, bias).to(dtype)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    with torch.no_grad():  # as in `layer_norm`
+        dtype = F.rms_norm(input[:0] if input.ndim > len(normalized_shape) else input, normalized_shape, weight).dtype
+    return affine(input * inverse_rms(input, normalized_shape, eps), weight, None).to(dtype)
+
+
+def inverse_rms(tensor: Tensor, normalized_shape: Sequence[int], eps: float | None) -> Tensor:
+    mean_square = widened(tensor).square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
+    return (mean_square + (torch.finfo(mean_square.dtype).eps if eps is None else eps)).rsqrt()
 
 
 def instance_norm(
@@ -55,8 +69,13 @@ def affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor
     return scaled if bias is None else scaled + bias
 
 
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
-    if p == 2 and x1.shape[-1] > _MOST_SUBTRACTED_COLUMNS:
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
+    """A matrix product loses small distances, so it serves only where torch takes one too."""
+    has_many_rows = max(x1.shape[-2], x2.shape[-2]) > _MOST_ROWS_THAT_TORCH_SUBTRACTS
+    torch_multiplies = compute_mode == "use_mm_for_euclid_dist" or (
+        compute_mode.endswith("necessary") and has_many_rows
+    )
+    if p == 2 and torch_multiplies and x1.shape[-1] > _MOST_SUBTRACTED_COLUMNS:
         return _root(x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2), 2)
     return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
 
@@ -67,9 +86,13 @@ def pdist(input: Tensor, p: float = 2.0) -> Tensor:
 
 
 def _lengths(vectors: Tensor, p: float) -> Tensor:
-    if not 0 < p < math.inf:
+    if p == 0:
         return torch.linalg.vector_norm(vectors, p, -1)
-    return _root((vectors.square() if p == 2 else vectors.abs() ** p).sum(-1), p)
+    if p == math.inf:  # in torch's kernel, each entry that ties for the largest has the whole derivative
+        sizes = vectors.abs()
+        largest = sizes.detach().amax(-1, keepdim=True)
+        return ((sizes - sizes.detach()) * (sizes == largest)).sum(-1) + largest.squeeze(-1)
+    return _root((vectors.square() if p == 2 else _root(vectors.abs(), 1 / p)).sum(-1), p)
 
 
 def _root(total: Tensor, p: float) -> Tensor:

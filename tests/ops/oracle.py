@@ -2,16 +2,19 @@
 
 import logging
 from contextlib import contextmanager
-from unittest import mock
 
+import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad.ops import _engines
 
 # Enough for the operators to choose forward propagation, under the limit that conftest.py sets.
 ROWS = 60
+# Set by conftest.py for each test.
+engine = "tape"
+COUNTS = pytest.mark.parametrize("count", [4, ROWS])
 
 
 def rows(count=ROWS, columns=3, seed=1):
@@ -78,10 +81,11 @@ def check_adjoint(results, *leaves, step=1e-6):
 
 
 @contextmanager
-def fallbacks():
+def fallbacks(start="Using autograd"):
     """Yields a list that afterwards holds the reasons for which calls took autograd."""
     reasons, handler, log = [], logging.Handler(), logging.getLogger("lightning_inputgrad.ops")
     handler.emit, level = lambda record: reasons.append(record.getMessage()), log.level
+    handler.addFilter(lambda record: record.getMessage().startswith(start))
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
     try:
@@ -93,7 +97,31 @@ def fallbacks():
 
 @contextmanager
 def forward_only():
-    """Each call in the block must be able to take the forward path, also where autograd would be quicker."""
-    with fallbacks() as reasons, mock.patch.object(_engines, "_pays", return_value=True):
+    """Each call in the block must take the forward path, unless the shipped thresholds decide."""
+    with fallbacks() as reasons:
+        yield
+    assert reasons == [] or engine == "shipped"
+
+
+@contextmanager
+def kernel_only():
+    with fallbacks(("Using autograd", "Not using the kernel")) as reasons:
         yield
     assert reasons == []
+
+
+def on_engines(*names):
+    return pytest.mark.parametrize("engine", names or ("tape", "kernel", "shipped"), indirect=True)
+
+
+def d(y, x):
+    return torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)[0]
+
+
+def mlp(outputs=3, inputs=3):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(inputs, 5), nn.Tanh(), nn.Linear(5, outputs)).double()
+
+
+def with_gradients(result, net):
+    return result, torch.autograd.grad(result.square().mean(), list(net.parameters()), materialize_grads=True)

@@ -160,9 +160,9 @@ def test_error_in_the_function_surfaces_unchanged(count):
     ("call", "message"),
     [
         (lambda x: ops.jacobian(torch.sin, x.long()), "floating-point tensor, but got torch.int64"),
-        (lambda x: ops.laplacian(torch.sin, x[0, 0]), r"`x` with at least `point_dims` = 1 axes, but got shape \(\)"),
+        (lambda x: ops.laplacian(torch.sin, x[0], point_dims=2), r"at least `point_dims` = 2 axes, but got shape"),
         (lambda x: ops.laplacian(lambda x: x.sum(0), x), r"`fn\(x\)` of shape \(\d+, \.\.\.\).* got \(3,\)"),
-        (lambda x: ops.laplacian(lambda x: {"u": x}, x), "but got dict"),
+        (lambda x: ops.laplacian(lambda x: {"u": x, "v": None}, x), "but got NoneType"),
         (lambda x: ops.laplacian(torch.mul, (x, x[:2])), r"`x` of shape \(\d+, \.\.\.\).* got \(2, 3\)"),
         (lambda x: ops.laplacian(torch.mul, (x, x.float())), "share one dtype"),
         (lambda x: ops.laplacian(torch.sin, x, point_dims=-1), "`point_dims`"),

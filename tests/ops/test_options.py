@@ -6,9 +6,19 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad.ops._forward import chunks
-from tests.ops.oracle import ROWS, check_adjoint, forward_only, rows, stock_jacobian, stock_laplacian, stock_partial
+from lightning_inputgrad.ops._forward import replay
+from tests.ops.oracle import (
+    ROWS,
+    check_adjoint,
+    forward_only,
+    on_engines,
+    rows,
+    stock_jacobian,
+    stock_laplacian,
+    stock_partial,
+)
 
+pytestmark = on_engines()
 COUNTS = pytest.mark.parametrize("count", [0, 4, ROWS])
 
 
@@ -42,6 +52,9 @@ def test_partials_by_name_solve_kdv(count):
     [
         (["xy"], "xt", "'y' is not among"),
         (["x"], None, "Pass `names`"),
+        (["spotvol"], ["spot", "vol"], "Words go in a tuple"),
+        ([("spot", "time")], ["spot", "vol"], "'time' is not among"),
+        (["x"], ["x", 1], "distinct letters or words"),
         (["x"], "xx", "2 distinct letters"),
         (["x"], "xyt", "2 distinct letters"),
         ("xx", "xt", "to be a list"),
@@ -127,7 +140,7 @@ def test_grad_by_several_tensors_takes_one_pass():
 
 @pytest.mark.parametrize("operator", [ops.laplacian, ops.divergence])
 def test_probes_are_unbiased_and_the_same_on_both_engines(operator, monkeypatch):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**18)
+    monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**18)
     net, x = mlp(outputs=3), rows(1).expand(4000, 3)
     torch.manual_seed(0)
     with forward_only():
@@ -161,3 +174,10 @@ def test_probes_keep_a_graph_that_is_asked_for_under_no_grad():
     with torch.no_grad():
         got = ops.laplacian(lambda x: scale * x.square().sum(1, keepdim=True), rows(), probes=2, create_graph=True)
     assert torch.autograd.grad(got.mean(), scale)[0].item() == pytest.approx(6)
+
+
+@COUNTS
+def test_words_as_names(count):
+    net, x = mlp(), rows(count)
+    got = ops.partials(net, x, [(), "vol", ("spot", "vol"), ("t", 0), "t"], names=["spot", "vol", "t"])
+    assert_close(got, tuple(stock_partial(net, x, index) for index in [(), (1,), (0, 1), (0, 2), (2,)]))

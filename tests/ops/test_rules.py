@@ -13,7 +13,14 @@ from tests.ops.cases import CASES, CONSTANTS, SAME_SHAPE, between_curves
 from tests.ops.oracle import check_adjoint, check_derivatives, finite_differences, forward_only, rows
 
 # Not reached on a CPU, or only by some versions of torch.
-ELSEWHERE = {"cudnn_batch_norm", "_native_batch_norm_legit_no_training", "_safe_softmax", "norm", "alias"}
+ELSEWHERE = {
+    "cudnn_batch_norm",
+    "_native_batch_norm_legit_no_training",
+    "_safe_softmax",
+    "_fused_rms_norm",
+    "norm",
+    "alias",
+}
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import random
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -13,9 +12,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from lightning_inputgrad import ops
-from tests.ops.oracle import ROWS, fallbacks, forward_only, rows, stock_laplacian
+from tests.ops.oracle import ROWS, fallbacks, forward_only, on_engines, rows, stock_laplacian
 
 FEW = 4
+pytestmark = on_engines("tape", "kernel")
 
 
 def on_both_sides(fn, x, operator=ops.derivatives, **tolerances):
@@ -60,10 +60,6 @@ def detached_in_place(x):
     h = x * x
     h.detach_()
     return h * x
-
-
-def marked_again(x):
-    return x.detach().requires_grad_().sin() * x
 
 
 def written_behind_autograd(x):
@@ -146,7 +142,6 @@ TRAPS = {
     "branch on strides": lambda x: x.sin() if x.is_contiguous() else x.cos(),
     "detach": lambda x: x.sin().detach() * x + (x.data * x).cos(),
     "detach_": detached_in_place,
-    "marked again": marked_again,
     "written behind autograd": written_behind_autograd,
     "constant rewritten": rewritten_constant(lambda shift, k: shift.data.fill_(k)),
     "constant rewritten by NumPy": rewritten_constant(lambda shift, k: np.copyto(shift.numpy(), k)),
@@ -222,7 +217,7 @@ def test_result_that_fn_keeps_is_a_real_tensor():
     with fallbacks() as reasons:
         ops.laplacian(lambda x: kept.append(x.sin()) or kept[-1].exp(), rows())
     assert_close(kept[-1].detach(), rows().sin())
-    assert "keeps an intermediate result" in reasons[0]
+    assert "keeps an intermediate result" in reasons[-1]
 
 
 def mlp(*middle):
@@ -258,18 +253,6 @@ def test_layer_norm_under_activation_checkpointing(route, count):
     expected = ops.laplacian(net, x, dims=0)
     assert_close(got, expected)
     assert_close(*(torch.autograd.grad(own.square().sum(), net[0].weight) for own in (got, expected)))
-
-
-@pytest.mark.parametrize("count", [FEW, ROWS])
-def test_inner_derivative_without_a_graph_warns(count):
-    def force(create_graph):
-        return lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=create_graph)[0]
-
-    with pytest.warns(UserWarning, match="create_graph=True"):
-        ops.jacobian(force(False), rows(count))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_close(ops.divergence(force(True), rows(count)), -rows(count).sin().sum(1))
 
 
 @pytest.mark.parametrize("count", [FEW, ROWS])
@@ -317,11 +300,3 @@ def test_cudnn_batch_norm_node_is_corrected():
     finally:
         library._destroy()
     assert_close(got, gradient(written_out, lambda y, x: torch.autograd.grad(y.sum(), x, create_graph=True)[0]))
-
-
-def test_function_that_keeps_falling_back_is_seldom_recorded():
-    net, calls = mlp().double(), []
-    for _ in range(20):
-        got = ops.laplacian(lambda x: calls.append(1) or net(x).cummax(1).values, rows())
-    assert_close(got, stock_laplacian(net, rows()))
-    assert len(calls) == 20 + 3

@@ -8,8 +8,19 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from tests.ops.oracle import ROWS, check_adjoint, fallbacks, forward_only, rows, stock_hessian, stock_jacobian
+from tests.ops.oracle import (
+    ROWS,
+    check_adjoint,
+    d,
+    fallbacks,
+    forward_only,
+    on_engines,
+    rows,
+    stock_hessian,
+    stock_jacobian,
+)
 
+pytestmark = on_engines()
 COUNTS = pytest.mark.parametrize("count", [2, ROWS])
 
 
@@ -95,8 +106,8 @@ def test_points_that_depend_on_each_other_along_any_axis(leading, axis):
 
     x = rows(100).view(*leading, 3).requires_grad_()
     expected = torch.autograd.grad(fn(x).sum(), x)[0]
-    with pytest.warns(UserWarning, match="depend on each other"):
-        assert_close(ops.jacobian(fn, x), expected)
+    with pytest.raises(ValueError, match="depend on each other"):
+        ops.jacobian(fn, x)
     assert_close(torch.autograd.grad(ops.taylor(fn, x, 1).sum(), x)[0], expected)
 
 
@@ -180,13 +191,40 @@ def test_many_small_backward_passes_run_as_a_batch(hooked):
     ],
 )
 def test_rows_in_another_order_are_not_mixed_up(fn):
-    assert_close(ops.jacobian(fn, rows()), stock_jacobian(fn, rows()))
+    x = rows().requires_grad_()
+    assert_close(d(ops.taylor(fn, x, 1)[:, 0], x), d(fn(x)[:, 0], x))
 
 
-@pytest.mark.filterwarnings("ignore:The rows of")
 def test_a_result_whose_points_have_changed_places():
     def fn(x):
         return x.sin()[:, :1].expand(-1, len(x)).T
 
-    x = rows()
-    assert_close(ops.derivatives(fn, x).value, fn(x))
+    x = rows().requires_grad_()
+    assert_close(ops.taylor(fn, x, 1), fn(x))
+
+
+@COUNTS
+def test_nested_containers_count_as_columns(count):
+    net, matrix = mlp(3, 3), rows(count)
+
+    def fn(x):
+        result = net(x)
+        return {"u": result[:, 0], "others": [(result[:, 1:2],), result[:, 2]]}
+
+    with engine_for(count):
+        check_all(fn, matrix, net, matrix, (count,), (3,), (3,))
+
+
+def test_a_single_number_is_one_column():
+    x = torch.tensor(0.3, requires_grad=True)
+    assert_close(tuple(ops.derivatives(torch.sin, x)), (x.sin(), x.cos()[None], -x.sin()))
+    assert_close(torch.autograd.grad(ops.taylor(torch.sin, x, 2), x)[0], x.cos())
+
+
+@COUNTS
+@pytest.mark.parametrize("dims", [1, [2, 0], range(3)], ids=str)
+def test_jacobian_and_hessian_of_some_columns(dims, count):
+    net, x, chosen = mlp(3, 2), rows(count), [dims] if isinstance(dims, int) else list(dims)
+    with engine_for(count):
+        assert_close(ops.jacobian(net, x, dims), stock_jacobian(net, x)[..., chosen])
+        assert_close(ops.hessian(net, x, dims), stock_hessian(net, x)[..., chosen][:, :, chosen], rtol=1e-5, atol=1e-6)

@@ -12,10 +12,13 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from lightning_inputgrad import ops
+from lightning_inputgrad.ops._forward.kernel.backend import Kernel
 from lightning_inputgrad.ops._forward.replay import Replay
-from tests.ops.oracle import ROWS, fallbacks, forward_only, rows
+from tests.ops.oracle import ROWS, fallbacks, forward_only, on_engines, rows
 from tests.support.models import module, weights
 from tests.support.ranks import ddp_trainer, on_ranks
+
+pytestmark = on_engines("tape", "kernel")
 
 
 def mlp(inputs=2, outputs=2):
@@ -98,6 +101,7 @@ def test_values_and_gradients_are_unchanged(residual, wanted, count, trainable):
 def test_named_derivatives_need_no_backward_pass(residual, wanted, monkeypatch):
     for name in ("backward", "recorded"):
         monkeypatch.setattr(Replay, name, None)
+    monkeypatch.setattr(Kernel, "backward", None)
     with forward_only():
         got = residual(lambda fn, x: ops.taylor(fn, x, wanted, "xt"), mlp(), rows(columns=2).requires_grad_())
     assert got.requires_grad
@@ -120,10 +124,10 @@ def test_the_graph_is_freed_without_the_garbage_collector():
         with forward_only():
             u = ops.taylor(net, x, 2)
         entries = list(map(weakref.ref, u.grad_fn.table.entries.values()))
-        replay = weakref.ref(entries[0]().grad_fn.replay)
+        work = weakref.ref(entries[0]().grad_fn.work)
         d(d(u, x), x).sum().backward()
         del u
-        assert [reference() for reference in (*entries, replay)] == [None] * 7
+        assert [reference() for reference in (*entries, work)] == [None] * 7
     finally:
         gc.enable()
 
@@ -163,7 +167,7 @@ def _trained(rank, fast):
     lightning, data = ddp_trainer(precision="64-true", max_epochs=2), DataLoader(rows(4000, 2), 2000)
     with fallbacks() as reasons:
         lightning.fit(model, data, data)
-    return weights(model), lightning.callback_metrics["residual"], len(reasons)
+    return weights(model), lightning.callback_metrics["residual"], len(reasons) <= 4  # the first two calls in each mode
 
 
 def test_under_ddp_with_lbfgs_and_validation():

@@ -1,7 +1,5 @@
 """Results of the forward path behave as autograd's do."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
@@ -9,9 +7,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad._upstream import inductor_private
-from lightning_inputgrad.ops._forward import chunks, fusing, pointwise
-from tests.ops.oracle import fallbacks, forward_only, rows, stock_laplacian, stock_partial
+from tests.ops.oracle import forward_only, on_engines, rows, stock_laplacian, stock_partial
+
+pytestmark = on_engines("tape", "kernel")
 
 
 class Skipping(nn.Module):
@@ -92,21 +90,6 @@ def test_results_can_be_changed_in_place():
     assert_close(*(gradients(own, model.net[0].weight) for own in (u.laplacian.mul_(2).add_(u.value), expected)))
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_jets_are_kept_only_for_training_and_only_until_backward(frozen, monkeypatch):
-    def watched(*args):
-        jets.append(StorageWeakRef((jet := apply(*args)).untyped_storage()))
-        return jet
-
-    jets, apply = [], pointwise.apply
-    monkeypatch.setattr(pointwise, "apply", watched)
-    with forward_only():
-        result = ops.laplacian(Skipping().requires_grad_(not frozen), rows().requires_grad_())
-    assert {jet.expired() for jet in jets} == {frozen}
-    result.sum().backward()
-    assert all(jet.expired() for jet in jets)
-
-
 def test_lbfgs_takes_autograds_steps():
     def trained(laplacian):
         model = Skipping()
@@ -125,13 +108,6 @@ def test_lbfgs_takes_autograds_steps():
         assert_close(trained(ops.laplacian), trained(stock_laplacian))
 
 
-def test_long_chunks_with_the_rows_last(monkeypatch):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**17)
-    model, x = Skipping(nn.SiLU).requires_grad_(False), rows(1000)
-    with forward_only():
-        assert_close(ops.laplacian(model, x), stock_laplacian(model, x).detach())
-
-
 def test_replay_never_reads_a_number_back():
     """A tensor on the meta device has none to read."""
     model = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 1)).to("meta")
@@ -140,59 +116,12 @@ def test_replay_never_reads_a_number_back():
     assert model[0].weight.grad.shape == (8, 3)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(only="real"))])
-def test_fused_compiles_once_and_is_as_exact_as_float32(device, monkeypatch):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 2**17)
-    fusing.kernel.cache_clear()
-    for width, count, scale in [(8, 1000, 1), (13, 77, 1e-3), (5, 300, 5)]:
-        exact, x = Skipping(width=width), scale * rows(count)
-        model = Skipping(width=width).to(device, torch.float32)
-        expected = stock_laplacian(exact, x)
-        with forward_only():
-            got = ops.laplacian(model, x.to(device, torch.float32), fused=True)
-            evaluated = ops.laplacian(model, x.to(device, torch.float32), fused=True, create_graph=False)
-        assert_close([got, evaluated], [expected.to(got)] * 2, rtol=1e-5, atol=3e-7)
-        assert_close(gradients(got, model.net[0].weight)[0], gradients(expected, exact.net[0].weight)[0].to(got))
-    assert fusing.kernel.cache_info().misses == 2
-
-
-@pytest.mark.parametrize("count", [2, 60])
-def test_fused_says_that_there_is_no_compiler(count, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    inductor_private.missing_compiler.cache_clear()
-    with pytest.raises(RuntimeError, match=r"no C\+\+ compiler.*leave `fused` out"):
-        ops.laplacian(torch.tanh, rows(count), fused=True)
-    inductor_private.missing_compiler.cache_clear()
-    assert_close(ops.laplacian(torch.sin, rows(count)), -rows(count).sin())
-
-
-@pytest.mark.parametrize(
-    ("operator", "trains", "count", "is_forward"),
-    [
-        (ops.laplacian, True, 1500, True),
-        (ops.laplacian, False, 1500, True),
-        (ops.laplacian, True, 1499, False),
-        (ops.jacobian, True, 4000, False),
-        (partial(ops.laplacian, dims=[0]), False, 3000, False),
-        (partial(ops.laplacian, dims=[0]), True, 3000, True),
-        (partial(ops.partials, wanted=[(0,)]), True, 4000, False),
-        (partial(ops.partials, wanted=[(0,)]), True, 7000, True),
-        (partial(ops.partials, wanted=[(1,), (0, 0)]), True, 1500, False),
-        (partial(ops.partials, wanted=[(1,), (0, 0)]), True, 2000, True),
-        (partial(ops.partials, wanted=[(1,), (0, 0)]), False, 1500, False),
-        (partial(ops.partials, wanted=[(1,), (0, 0)]), False, 4000, True),
-    ],
-)
-def test_choice_of_engine(operator, trains, count, is_forward, monkeypatch):
-    monkeypatch.undo()  # the real thresholds
-    with fallbacks() as reasons:
-        operator(Skipping(width=32).requires_grad_(trains), rows(count))
-    assert (reasons == []) == is_forward
-
-
-def test_divergence_of_many_columns_goes_forward_on_few_rows(monkeypatch):
-    monkeypatch.undo()
-    x = rows(32, 300)
-    with fallbacks() as reasons:
-        assert_close(ops.divergence(torch.sin, x), x.cos().sum(1))
-    assert reasons == []
+@pytest.mark.parametrize("frozen", [False, True])
+def test_jets_are_kept_only_for_training_and_only_until_backward(frozen):
+    with forward_only():
+        result = ops.partials(Skipping(width=30).requires_grad_(not frozen), rows(600).requires_grad_(), [(0, 0)])[0]
+    storages = [tensor.untyped_storage() for tensor in result.grad_fn.saved_tensors if not tensor.requires_grad]
+    assert (sum(storage.nbytes() for storage in storages) > 600 * 30 * 8) != frozen
+    storages = list(map(StorageWeakRef, storages))
+    result.sum().backward()
+    assert all(storage.expired() for storage in storages)

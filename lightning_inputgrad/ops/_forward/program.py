@@ -1,48 +1,55 @@
-"""What ``fn`` does to its input, as a list of steps that can be replayed on any chunk of rows."""
+"""What ``fn`` does to its input, as a list of steps that can be replayed on any rows, and what follows from them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from itertools import permutations
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward.steps import Step
-from lightning_inputgrad.ops._forward.values import COMPLEX, Shape, Unsupported, Value
+from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.steps import Flags, Step
+from lightning_inputgrad.ops._protocol import Shape, Unsupported
 
-# Constants up to this size are copied, which also lays a weight out for the quickest product.
-_LARGEST_COPY = 2**18
+# `dtype.to_complex()` and `to_real()` corrupt a reference count in torch 2.3.
+COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
+REAL = {complex_dtype: real_dtype for real_dtype, complex_dtype in COMPLEX.items()}
+
+# With fewer inputs, multiplying out their unit vectors costs nothing worth saving.
+_FEWEST_PLAIN_INPUTS = 32
+
+# For each output, the lowest order of its derivatives that a loss uses. Infinite if it uses none.
+Orders = tuple[float, ...]
 
 
-@dataclass(slots=True)
-class Constant:
-    value: Value
-    original: Tensor
-    # What `fn` saw, which assigning to `.data` does not change. A copy if NumPy could rewrite it unnoticed.
-    seen: Tensor
-    is_snapshot: bool
+class Value(NamedTuple):
+    """A tensor of the program. In a replay it has the streams as a new first axis, and only a chunk of its rows.
 
-    def snapshot(self, device: torch.device, with_graph: bool) -> Tensor:
-        """As a replay takes it. With a graph it is always a copy, so that the backward pass uses what ``fn`` saw."""
-        dtype, is_async = self.value.dtype, device.type != "cpu"
-        if with_graph and self.value.has_gradient:
-            data = self.original.to(device, dtype, is_async, copy=True, memory_format=torch.contiguous_format)
-        elif self.seen.numel() <= _LARGEST_COPY:
-            data = self.seen.to(device, dtype, is_async, copy=True, memory_format=torch.contiguous_format)
-        else:
-            # What is only expanded must not be written out.
-            stored = self.seen[tuple(slice(None if step else 1) for step in self.seen.stride())]
-            data = stored.to(device, dtype, is_async, copy=with_graph or stored.is_inference()).expand(self.seen.shape)
-        return data.view(1, *self.value.shape)
+    Attributes:
+        slot: Its number. Slot 0 is the input.
+        shape: The shape that ``fn`` sees.
+        axis: Where its rows are. That axis may be a multiple of their number, with each row's entries together.
+        degree: Its degree as a polynomial in the input. At 0 it has only one stream.
+        has_gradient: Whether autograd would follow it.
+        laps: How often ``axis`` runs through all rows. It is ``L`` after ``(L, N, E)`` is viewed as ``(L * N, E)``.
+    """
 
-    def has_changed(self) -> bool:
-        """Whether ``fn`` has given a weight other data since it used it."""
-        if not self.value.has_gradient:
-            return False
-        if self.is_snapshot:
-            return not torch.equal(self.original, self.seen)
-        return self.original.data_ptr() != self.seen.data_ptr()
+    slot: int
+    shape: Shape
+    axis: int | None
+    dtype: torch.dtype
+    degree: float
+    has_gradient: bool
+    laps: int = 1
+
+    def has_derivative(self, order: float) -> bool:
+        """Whether a gradient passes through derivatives of ``order`` and above. ``x @ W + b`` has none of order 2."""
+        if self.slot == 0:  # the input's slopes are fixed directions, so only its value leads to `x`
+            return order == 0
+        return order < math.inf and order <= self.degree
 
 
 class Instruction(NamedTuple):
@@ -51,39 +58,48 @@ class Instruction(NamedTuple):
     writes: int
 
 
-class Program:
-    """``x`` holds the points. They form ``rows`` of equally many, and a replay never parts those of one row."""
+class Size(NamedTuple):
+    """Of a program, for one point and one stream. Views do not count as steps."""
 
-    def __init__(self, x: Tensor, rows: int) -> None:
-        self.points, self.rows, self.dtype, self.device = len(x), rows, x.dtype, x.device
-        self.values = [Value(0, tuple(x.shape), 0, x.dtype, degree=1, has_gradient=True)]
-        self.constants: list[Constant] = []
+    multiply_adds: int
+    # The numbers that all steps write.
+    entries: int
+    steps: int
+    outputs: int
+    # The numbers in a jet.
+    widest: int
+    mean: int
+
+
+class Program:
+    """The input is a matrix of ``points``. They form ``rows`` of equally many, which a replay never takes apart.
+
+    Attributes:
+        sources: The input, and then the constants.
+        tensors: What each constant stands for while the program is recorded, by its slot.
+        arguments: The slots of the tensors that ``fn`` was given.
+        members: The slots of those that it returned.
+        outputs: The members as matrices, each on its own or all side by side.
+    """
+
+    def __init__(self, points: int, width: int, rows: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.points, self.rows, self.dtype, self.device = points, rows, dtype, device
+        self.values = [Value(0, (points, width), 0, dtype, degree=1, has_gradient=True)]
+        self.sources = [self.values[0]]
+        self.tensors: dict[int, Tensor] = {}
         self.instructions: list[Instruction] = []
-        self.output = self.values[0]
+        self.arguments: list[int] = []
+        self.members: list[int] = []
+        self.outputs: list[Value] = []
         # Whether infinities are likely: a slope can be one, or a mask may hide one. Forward and reverse mode spread
         # them in different ways.
         self.has_poles = False
         # Whether the first step takes the input's value alone, and its slopes from the directions.
         self.takes_plain_input = False
+        # Answers that serve each further call with this program.
+        self.memo: dict[Hashable, Any] = {}
 
-    @property
-    def widest_point(self) -> int:
-        """The most entries that a jet of the replay has for each point and stream."""
-        return max(self._widths())
-
-    @property
-    def mean_point(self) -> int:
-        widths = self._widths()
-        return sum(widths) // len(widths)
-
-    def _widths(self) -> list[int]:
-        results = [self.values[instruction.writes] for instruction in self.instructions]
-        jets = results if self.takes_plain_input else [self.values[0], *results]
-        return [math.ceil(math.prod(jet.shape) / self.points) for jet in jets if jet.axis is not None]
-
-    @property
-    def has_trainable_constants(self) -> bool:
-        return any(constant.value.has_gradient for constant in self.constants)
+    # --- Recording ---
 
     def constant(self, tensor: Tensor, ndim: int, axis: int | None, laps: int = 1) -> Value:
         """Add a tensor that does not depend on the input, with leading axes of length 1 up to ``ndim``."""
@@ -93,42 +109,203 @@ class Program:
         if tensor.is_complex():
             dtype = COMPLEX[self.dtype]
         shape = (1,) * (ndim - tensor.ndim) + tuple(tensor.shape)
-        value = Value(len(self.values), shape, axis, dtype, 0, tensor.requires_grad, laps)
+        value = self.source(shape, axis, dtype, tensor.requires_grad, laps)
+        self.tensors[value.slot] = tensor
+        return value
+
+    def source(self, shape: Shape, axis: int | None, dtype: torch.dtype, has_gradient: bool, laps: int = 1) -> Value:
+        value = Value(len(self.values), shape, axis, dtype, 0, has_gradient, laps)
         self.values.append(value)
-        seen, is_exported = tensor.detach(), _is_exported(tensor)
-        self.constants.append(Constant(value, tensor, seen.clone() if is_exported else seen, is_exported))
+        self.sources.append(value)
         return value
 
     def add(
         self, step: Step, operands: Sequence[Value], shape: Shape, axis: int | None, laps: int | None = None
     ) -> Value:
         """Add a step. Its result has the ``laps`` of its operands, unless they are given."""
-        slots, _, _, _, degrees, gradients, _ = zip(*operands, strict=True)
+        slots, _, _, dtypes, degrees, gradients, _ = zip(*operands, strict=True)
         found = {operand.laps for operand in operands if operand.axis is not None} or {1}
         if len(found) > 1:
             raise Unsupported("its operands have their rows in different orders")
         has_gradient = step.has_adjoint and any(gradients)
-        dtype, degree = step.dtype(operands), step.degree(degrees)
+        dtype, degree = step.dtype or dtypes[-1], step.degree(degrees)
         value = Value(len(self.values), shape, axis, dtype, degree, has_gradient, laps or found.pop())
         self.values.append(value)
         self.instructions.append(Instruction(step, slots, value.slot))
         return value
 
-    def finish(self, output: Value) -> None:
-        """Drop all that ``output`` does not depend on."""
-        needed = {0, output.slot}
-        for instruction in reversed(self.instructions):
-            if instruction.writes in needed:
-                needed.update(instruction.reads)
+    def finish(self, outputs: list[Value]) -> None:
+        """Drop all that the ``outputs`` do not depend on, and put quicker steps where they can stand."""
+        self.outputs = outputs
+        needed = self.behind(0, *(output.slot for output in outputs))
         self.instructions = [instruction for instruction in self.instructions if instruction.writes in needed]
-        self.constants = [constant for constant in self.constants if constant.value.slot in needed]
-        self.output = output
-        if any(not constant.is_snapshot and _is_exported(constant.seen) for constant in self.constants):
-            raise Unsupported("`fn` hands a constant to NumPy after using it")
-        if any(constant.has_changed() for constant in self.constants):
-            raise Unsupported("`fn` gives a weight other data after using it")
+        self.sources = [source for source in self.sources if source.slot in needed]
+        readers = defaultdict(list)
+        for instruction in self.instructions:
+            for slot in instruction.reads:
+                readers[slot].append(instruction)
+        returned = {output.slot for output in outputs}
+        before_layers: set[int] = set()
+        for step, _, writes in reversed(self.instructions):
+            if writes not in returned and all(_ends_in_layer(user, writes, before_layers) for user in readers[writes]):
+                before_layers.add(writes)
+                if isinstance(step, steps.Pointwise) and step.before_layers and self.dtype == torch.float32:
+                    step.slopes = step.before_layers
+        if len(readers[0]) == 1 and 0 not in returned and self.values[0].shape[1] >= _FEWEST_PLAIN_INPUTS:
+            (first,) = readers[0]
+            if type(first.step) is steps.Linear:
+                layer = steps.InputLayer(first.step.is_transposed)
+                self.instructions[self.instructions.index(first)] = first._replace(step=layer)
+                self.takes_plain_input = True
+
+    # --- What follows from a finished program ---
+
+    def behind(self, *slots: int) -> set[int]:
+        """Those slots, and all that they are computed from."""
+        found = set(slots)
+        for instruction in reversed(self.instructions):
+            if instruction.writes in found:
+                found.update(instruction.reads)
+        return found
+
+    @cached_property
+    def size(self) -> Size:
+        results = [self.values[instruction.writes] for instruction in self.instructions]
+        jets = results if self.takes_plain_input else [self.values[0], *results]
+        widths = {jet.slot: math.ceil(math.prod(jet.shape) / self.points) for jet in jets if jet.axis is not None}
+        multiply_adds = entries = computing = 0
+        for step, reads, writes in self.instructions:
+            if type(step) is steps.Linear:
+                multiply_adds += widths[writes] * self.values[reads[0]].shape[1]
+            if not step.is_view:
+                entries, computing = entries + widths.get(writes, 0), computing + 1
+        outputs = sum(output.shape[1] * (2 if output.dtype.is_complex else 1) for output in self.outputs)
+        mean = sum(widths.values()) // len(widths)
+        return Size(multiply_adds, entries, max(computing, 1), outputs, max(widths.values()), mean)
+
+    @cached_property
+    def trains(self) -> bool:
+        return any(source.has_gradient for source in self.sources[1:])
+
+    @cached_property
+    def has_nested_members(self) -> bool:
+        """Whether one member is computed from another."""
+        return any(first in self.behind(second) for first, second in permutations(self.members, 2))
+
+    @cached_property
+    def ignored_arguments(self) -> list[int]:
+        """The positions of the arguments that some member does not depend on."""
+        used_by_all = set.intersection(*map(self.behind, self.members))
+        return [position for position, slot in enumerate(self.arguments) if slot not in used_by_all]
+
+    @cached_property
+    def networks(self) -> list[int]:
+        """A number for each output. It is the same for outputs that share a trainable step with saved tensors."""
+        trainable = {source.slot for source in self.sources[1:] if source.has_gradient}
+        saving = set()
+        for step, reads, writes in self.instructions:
+            if not trainable.isdisjoint(reads):
+                trainable.add(writes)
+                if step.keeps((True,) * len(reads)):
+                    saving.add(writes)
+        used = [self.behind(output.slot) & saving for output in self.outputs]
+        numbers = list(range(len(used)))
+        for first, second in permutations(range(len(used)), 2):
+            if used[first] & used[second]:
+                numbers = [numbers[first] if number == numbers[second] else number for number in numbers]
+        return numbers
+
+    @cached_property
+    def partly_read(self) -> set[int]:
+        """The jets in which an infinity could escape the results, and yet reach the weights on the way back."""
+        dropping = [instruction for instruction in self.instructions if instruction.step.drops_entries]
+        read = {slot for instruction in dropping for slot in instruction.reads if self.values[slot].has_gradient}
+        return read - {0, *(instruction.writes for instruction in dropping)}
+
+    @cached_property
+    def inner_weights(self) -> list[int]:
+        """The positions among the sources of the trainable matrices that lead to a nonlinearity.
+
+        Autograd refuses a backward pass after a change to one.
+        """
+        bent: set[int] = set()
+        matrices = set()
+        for step, reads, writes in reversed(self.instructions):
+            if writes in bent or isinstance(step, steps.Pointwise):
+                bent.update(reads)
+                if isinstance(step, steps.Linear):
+                    matrices.add(reads[1])
+        sources = enumerate(self.sources)
+        return [position for position, source in sources if source.has_gradient and source.slot in matrices]
+
+    def needing_gradient(self, needs: Flags) -> set[int]:
+        """The slots that lead to a source that ``needs`` a gradient."""
+        found = {source.slot for source, flag in zip(self.sources, needs, strict=True) if flag}
+        for step, reads, writes in self.instructions:
+            if step.has_adjoint and not found.isdisjoint(reads):
+                found.add(writes)
+        return found
+
+    def wanted(self, needs: Flags, orders: Orders) -> tuple[list[Flags], Flags]:
+        """Which gradients each step passes back, and which sources get one.
+
+        The last bias has no part in a derivative. Like autograd, we give it no gradient rather than zeros.
+        """
+        if (needs, orders) not in self.memo:
+            self.memo[needs, orders] = self._find_wanted(self.needing_gradient(needs), orders)
+        return self.memo[needs, orders]
+
+    def _find_wanted(self, needing: set[int], orders: Orders) -> tuple[list[Flags], Flags]:
+        # For each slot, the lowest order of its derivatives that the loss depends on.
+        lowest: dict[int, float] = defaultdict(lambda: math.inf)
+        for output, order in zip(self.outputs, orders, strict=True):
+            lowest[output.slot] = min(order, lowest[output.slot])
+        of_steps = []
+        for step, reads, writes in reversed(self.instructions):
+            is_reached = step.has_adjoint and self.values[writes].has_derivative(lowest[writes])
+            degrees, flags = [self.values[slot].degree for slot in reads], []
+            for position, slot in enumerate(reads):
+                order = 0 if step.mixes_orders(position, degrees) else lowest[writes]
+                flags.append(is_reached and slot in needing and self.values[slot].has_derivative(order))
+                if flags[-1]:
+                    lowest[slot] = min(order, lowest[slot])
+            of_steps.append(tuple(flags))
+        of_sources = (source.slot in needing and source.has_derivative(lowest[source.slot]) for source in self.sources)
+        return of_steps[::-1], tuple(of_sources)
+
+    def may_couple_points(self) -> bool:
+        """Whether the steps let a point depend on another of its row, for any values of the input and the constants.
+
+        Each test row has NaN in some points, which must stay there. Any two points are apart in one of the rows.
+        """
+        per_row = self.points // self.rows
+        if per_row == 1 or self.device.type == "meta":
+            return False
+        positions = torch.arange(per_row, device="cpu")
+        bits = torch.stack([(positions >> bit) % 2 == 1 for bit in range((per_row - 1).bit_length())])
+        is_marked = torch.cat([bits, ~bits]).view(1, -1, 1)
+
+        def constant(value: Value) -> Tensor:
+            shape = list(value.shape)
+            if value.axis is not None:
+                shape[value.axis] = shape[value.axis] // self.rows * 2 * len(bits)
+            is_index = not (value.dtype.is_floating_point or value.dtype.is_complex)
+            return torch.full((), 0 if is_index else 1, dtype=value.dtype, device="cpu").expand(1, *shape)
+
+        slots = {0: torch.where(is_marked, math.nan, constant(self.values[0]))}
+        for step, reads, writes in self.instructions:
+            if self.values[writes].degree:
+                operands = [slots[slot] if slot in slots else constant(self.values[slot]) for slot in reads]
+                slots[writes] = step.spread(operands)
+        return any((slots[output.slot].isnan() & ~is_marked).any() for output in self.outputs)
 
 
-def _is_exported(tensor: Tensor) -> bool:
-    # Torch pins the size of memory that it shares with NumPy.
-    return not tensor.untyped_storage().resizable()
+def _ends_in_layer(reader: Instruction, slot: int, before_layers: set[int]) -> bool:
+    """Whether ``slot`` goes through ``reader`` into linear layers only."""
+    step = reader.step
+    if isinstance(step, steps.Linear):
+        return True
+    passes_on = (
+        step.is_view or isinstance(step, steps.Join) or (isinstance(step, steps.Divide) and reader.reads[1] != slot)
+    )
+    return passes_on and reader.writes in before_layers

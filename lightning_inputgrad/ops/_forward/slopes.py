@@ -1,13 +1,14 @@
 """Pointwise functions with their derivatives of any order.
 
 ``slopes(v, order)`` returns the value at ``v`` and the derivatives up to ``order``. It may stop where all further ones
-are zero.
+are zero. The formulas call methods and no function of torch, so that the kernel's symbols can stand in for ``v``.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import jets, streams
-from lightning_inputgrad.ops._forward.values import Unsupported
+from lightning_inputgrad.ops._protocol import Unsupported
 
 Slopes = Callable[[Tensor, int], list[Tensor]]
 
@@ -36,17 +37,19 @@ class Quadratic:
         if not self.square:
             return [value] * (order + 1)
         start = value if self.linear else _scalar(value, self.constant)
-        slopes = [value, torch.addcmul(start, value, value, value=self.square)]
+        slopes = [value, start.addcmul(value, value, value=self.square)]
         for k in range(1, order):
             total = slopes[k] if self.linear else _scalar(value, 0)
             for j in range(k // 2 + 1):
                 weight = self.square * math.comb(k, j) * (1 if 2 * j == k else 2)
-                total = torch.addcmul(total, slopes[j], slopes[k - j], value=weight)
+                total = total.addcmul(slopes[j], slopes[k - j], value=weight)
             slopes.append(total)
         return slopes
 
 
-TANH, SIGMOID, EXP = Quadratic(torch.tanh, 1, 0, -1), Quadratic(torch.sigmoid, 0, 1, -1), Quadratic(torch.exp, 0, 1, 0)
+TANH = Quadratic(methodcaller("tanh"), 1, 0, -1)
+SIGMOID = Quadratic(methodcaller("sigmoid"), 0, 1, -1)
+EXP = Quadratic(methodcaller("exp"), 0, 1, 0)
 
 
 def _scalar(like: Tensor, value: float) -> Tensor:
@@ -70,16 +73,16 @@ def _periodic(function: Callable, derivative: Callable, sign: int, v: Tensor, or
 def _times_argument(v: Tensor, gate: list[Tensor]) -> list[Tensor]:
     """The slopes of ``v * gate(v)``."""
     higher = ((v * gate[k]).add_(gate[k - 1], alpha=k) for k in range(2, len(gate)))
-    return [v * gate[0], torch.addcmul(gate[0], v, gate[1]), *higher]
+    return [v * gate[0], gate[0].addcmul(v, gate[1]), *higher]
 
 
 def _gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor]:
     """The slopes of ``height * exp(-v**2 / width)``, by Hermite's recurrence."""
     zero = _scalar(v, 0)
-    slopes = [torch.addcmul(_scalar(v, math.log(height)), v, v, value=-1 / width).exp_()]
+    slopes = [_scalar(v, math.log(height)).addcmul(v, v, value=-1 / width).exp_()]
     for k in range(order):
         lower = slopes[k - 1] * (-2 * k / width) if k else zero
-        slopes.append(torch.addcmul(lower, v, slopes[k], value=-2 / width))
+        slopes.append(lower.addcmul(v, slopes[k], value=-2 / width))
     return slopes
 
 
@@ -94,12 +97,12 @@ def _silu(v: Tensor, order: int) -> list[Tensor]:
 def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
     if approximate == "tanh":
         return _gelu_tanh(v, order)
-    gate = torch.add(_scalar(v, 0.5), (v * math.sqrt(0.5)).erf_(), alpha=0.5)
+    gate = _scalar(v, 0.5).add((v * math.sqrt(0.5)).erf_(), alpha=0.5)
     # With the density p, f' = gate + v p and f'' = 2 p - v^2 p. From there on, f^(k) = p^(k-2) - p^(k).
     density = _gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
-    slopes = [v * gate, torch.addcmul(gate, v, density[0])]
+    slopes = [v * gate, gate.addcmul(v, density[0])]
     if order == 2:
-        return [*slopes, torch.addcmul(_scalar(v, 2), v, v, value=-1).mul_(density[0])]
+        return [*slopes, _scalar(v, 2).addcmul(v, v, value=-1).mul_(density[0])]
     return [*slopes, *(density[k - 2] - density[k] for k in range(2, order + 1))]
 
 
@@ -107,23 +110,23 @@ def _gelu_tanh(v: Tensor, order: int) -> list[Tensor]:
     # The gate is sigmoid(a v + b v^3), so the chain rule gives its slopes.
     a = 2 * math.sqrt(2 / math.pi)
     b, square = 0.044715 * a, v * v
-    inner = [torch.addcmul(a * v, v, square, value=b), torch.add(_scalar(v, a), square, alpha=3 * b), 6 * b * v]
+    inner = [(a * v).addcmul(v, square, value=b), _scalar(v, a).add(square, alpha=3 * b), 6 * b * v]
     inner = [*inner, _scalar(v, 6 * b), *[_scalar(v, 0)] * order][: order + 1]
     outer = SIGMOID(inner[0], order)
-    gate = [outer[0], *(torch.empty_like(v) for _ in range(order))]
+    gate = [outer[0], *(v.clone() for _ in range(order))]
     line = streams.mixed(streams.closure(((0,) * order,)))
     jets.chain(line, outer, [part.expand_as(v) for part in inner], gate)
     return _times_argument(v, gate)
 
 
 def softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
-    # Torch's own slope, which is exactly 1 above the threshold.
-    first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
+    if isinstance(v, Tensor):  # torch's own slope is exactly 1 above the threshold
+        value = F.softplus(v, beta, threshold)
+        first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
+    else:
+        value, first = v.softplus_and_slope(beta, threshold)
     gate = SIGMOID.from_value(first, order - 1)[:order]
-    return [
-        F.softplus(v, beta, threshold),
-        *(slope if beta**k == 1 else slope * beta**k for k, slope in enumerate(gate)),
-    ]
+    return [value, *(slope if beta**k == 1 else slope * beta**k for k, slope in enumerate(gate))]
 
 
 def softplus_without_denormals(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
@@ -186,7 +189,7 @@ def by_autograd(function: Callable[[Tensor], Tensor], v: Tensor, order: int) -> 
 # By ATen name. These are written out because they are quicker than `by_autograd`, and can be compiled.
 WRITTEN_OUT: dict[str, Callable[..., list[Tensor]]] = {
     "abs": _abs,
-    "cos": partial(_periodic, torch.cos, lambda v: -v.sin(), -1),
+    "cos": partial(_periodic, methodcaller("cos"), lambda v: -v.sin(), -1),
     "cosh": partial(_periodic, torch.cosh, torch.sinh, 1),
     "erf": _erf,
     "exp": EXP,
@@ -195,7 +198,7 @@ WRITTEN_OUT: dict[str, Callable[..., list[Tensor]]] = {
     "relu": _relu,
     "sigmoid": SIGMOID,
     "silu": _silu,
-    "sin": partial(_periodic, torch.sin, torch.cos, -1),
+    "sin": partial(_periodic, methodcaller("sin"), methodcaller("cos"), -1),
     "sinh": partial(_periodic, torch.sinh, torch.cosh, 1),
     "softplus": softplus,
     "tanh": TANH,

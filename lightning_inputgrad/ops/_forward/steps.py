@@ -1,22 +1,20 @@
 """The few steps that every rule is made of, each with its adjoint.
 
-A step's tensors have the streams as their first axis. One with a single stream is constant in the input. ``forward``
-may overwrite the operands that are ``spare``. ``backward`` may overwrite its gradient, and returns tensors that share
-no memory.
+A step's tensors are jets: they have the streams as their first axis. One with a single stream is constant in the input.
+``backward`` may overwrite its gradient, and returns tensors that share no memory.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import jets, pointwise, products
+from lightning_inputgrad.ops._forward import jets, pointwise
 from lightning_inputgrad.ops._forward.slopes import Quadratic, Slopes
 from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
-from lightning_inputgrad.ops._forward.values import COMPLEX, REAL, Shape, Value
 
 Flags = tuple[bool, ...]
 Gradients = Sequence[Tensor | None]
@@ -25,13 +23,12 @@ RESULT = -1
 
 class Setting(NamedTuple):
     streams: Streams
-    fused: bool
-    rows_last: bool = False
+    fused: bool = False
     # The slopes of the input in this chunk, `(k, 1, D)` or `(k, n, D)`.
     directions: Tensor | None = None
 
 
-class Trace(NamedTuple):
+class Saved(NamedTuple):
     """What a step left for its adjoint: its operands' shapes, and the tensors that it ``keeps``, by position."""
 
     shapes: list[torch.Size]
@@ -39,16 +36,15 @@ class Trace(NamedTuple):
 
 
 class Step:
-    has_adjoint: ClassVar[bool] = True
-    is_view: ClassVar[bool] = False
+    has_adjoint = True
+    is_view = False
     # Whether some entries of an operand may not reach the result.
-    hides: ClassVar[bool] = False
+    drops_entries = False
+    # `None` for that of the last operand.
+    dtype: torch.dtype | None = None
 
     def degree(self, degrees: Sequence[float]) -> float:
         return max(degrees)
-
-    def dtype(self, operands: Sequence[Value]) -> torch.dtype:
-        return operands[-1].dtype
 
     def keeps(self, wanted: Flags) -> Sequence[int]:
         """The operands, or ``RESULT``, that ``backward`` needs for the ``wanted`` gradients."""
@@ -58,22 +54,23 @@ class Step:
         """Whether the value of that operand enters the derivatives of the result."""
         return False
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         raise NotImplementedError
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        """``forward``, free to overwrite the first operand. That saves up to a third of an evaluation's memory."""
+        return self.forward(setting, operands)
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         raise NotImplementedError
 
-
-def _summed_to(gradient: Tensor, shape: Sequence[int], is_shared: bool = False) -> Tensor:
-    return gradient.clone() if is_shared and gradient.shape == shape else gradient.sum_to_size(shape)
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        """From values that are NaN in places, a result that is NaN wherever it could depend on those."""
+        return self.forward(Setting(VALUE_ONLY), operands)
 
 
 def _can_hold(target: Tensor, other: Tensor) -> bool:
     return all(needed in (1, length) for length, needed in zip(target.shape, other.shape, strict=True))
-
-
-# --- Without derivatives ---
 
 
 @dataclass
@@ -81,31 +78,56 @@ class Plain(Step):
     """Any function of the operands' values that autograd does not follow."""
 
     function: Callable[..., Tensor]
-    result_dtype: torch.dtype
+    dtype: torch.dtype
     has_adjoint = False
 
     def degree(self, degrees: Sequence[float]) -> float:
         return 0
 
-    def dtype(self, operands: Sequence[Value]) -> torch.dtype:
-        return self.result_dtype
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         return self.function(*(operand[:1].detach() for operand in operands))
+
+
+# --- Linear steps ---
+
+
+@dataclass
+class LinearMap(Step):
+    """A fixed linear function of one jet. ``adjoint`` takes the gradient of its result, and the shape of the jet."""
+
+    function: Callable[[Tensor], Tensor]
+    adjoint: Callable[[Tensor, torch.Size], Tensor]
+    is_view: bool = False
+    drops_entries: bool = False
+    dtype: torch.dtype | None = None
+
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        return self.function(operands[0])
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        return [self.adjoint(gradient, saved.shapes[0])]
 
 
 class Lift(Step):
     """Gives a constant derivatives of zero, for the one step that then joins it with a jet."""
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         (value,) = operands
         return torch.cat([value, value.new_zeros(len(setting.streams) - 1, *value.shape[1:])])
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         return [gradient[:1]]
 
 
-# --- Arithmetic ---
+@dataclass
+class Join(Step):
+    axis: int
+
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        return torch.cat(operands, self.axis)
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        return gradient.split([shape[self.axis] for shape in saved.shapes], self.axis)
 
 
 @dataclass
@@ -114,20 +136,64 @@ class Add(Step):
 
     alpha: float = 1
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         a, b = operands
-        fits = spare[0] and _can_hold(a, b)
         if len(a) == len(b):
-            return a.add_(b, alpha=self.alpha) if fits else torch.add(a, b, alpha=self.alpha)
-        a = a if fits else torch.broadcast_tensors(a, b)[0].clone()
-        a[:1].add_(b, alpha=self.alpha)
+            return torch.add(a, b, alpha=self.alpha)
+        return self.forward_in_place(setting, [torch.broadcast_tensors(a, b)[0].clone(), b])
+
+    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        a, b = operands
+        if not _can_hold(a, b):
+            return self.forward(setting, operands)
+        a[: len(b)].add_(b, alpha=self.alpha)
         return a
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        first, second = trace.shapes
-        of_b = _summed_to(gradient[: second[0]], second, is_shared=wanted[0]) if wanted[1] else None
-        of_a = _summed_to(gradient, first) if wanted[0] else None
-        return of_a, of_b if of_b is None or self.alpha == 1 else of_b.mul_(self.alpha)
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        first, second = saved.shapes
+        of_a = gradient.sum_to_size(first) if wanted[0] else None
+        of_b = gradient[: second[0]].sum_to_size(second) * self.alpha if wanted[1] else None
+        return of_a, of_b
+
+
+class Divide(Step):
+    """By a tensor that has neither derivatives nor a gradient."""
+
+    def keeps(self, wanted: Flags) -> Sequence[int]:
+        return [1]
+
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        return operands[0] / operands[1]
+
+    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        a, b = operands
+        return a.div_(b) if _can_hold(a, b) else a / b
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        return gradient.div_(saved.kept[1]).sum_to_size(saved.shapes[0]), None
+
+
+class Where(Step):
+    drops_entries = True
+
+    def keeps(self, wanted: Flags) -> Sequence[int]:
+        return [0]
+
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        mask, a, b = operands
+        return torch.where(mask, a, b)
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        mask, (_, first, second) = saved.kept[0], saved.shapes
+        of_first = torch.where(mask, gradient, 0).sum_to_size(first) if wanted[1] else None
+        return None, of_first, torch.where(mask, 0, gradient).sum_to_size(second) if wanted[2] else None
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        mask, a, b = operands
+        return mask + a + b
+
+
+# --- Products ---
 
 
 class Product(Step):
@@ -140,11 +206,11 @@ class Product(Step):
         return [1 - position for position in (0, 1) if wanted[position]]
 
     def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
-        return degrees[1 - position] > 0
+        return position < 2 and degrees[1 - position] > 0
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         def of(position: int) -> Tensor:
-            multiply, other, shape = self.adjoint(position), trace.kept[1 - position], trace.shapes[position]
+            multiply, other, shape = self.adjoint(position), saved.kept[1 - position], saved.shapes[position]
             if shape[0] == 1:
                 return multiply(gradient, other).sum_to_size(shape)
             return jets.product_adjoint(setting.streams, multiply, gradient, other).sum_to_size(shape)
@@ -156,41 +222,54 @@ class Product(Step):
 
 
 class Multiply(Product):
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        return jets.product(setting.streams, torch.mul, *operands)
+
+    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         a, b = operands
-        if spare[0] and len(b) == 1 and _can_hold(a, b):
-            return a.mul_(b)
-        return jets.product(setting.streams, torch.mul, a, b)
+        return a.mul_(b) if len(b) == 1 and _can_hold(a, b) else self.forward(setting, operands)
 
     def adjoint(self, position: int) -> jets.Bilinear:
         return torch.mul
 
 
 class MatrixProduct(Product):
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         return jets.product(setting.streams, torch.matmul, *operands)
 
     def adjoint(self, position: int) -> jets.Bilinear:
-        return products.right_gradient if position else (lambda gradient, b: gradient @ b.mT)
+        if position == 0:
+            return lambda gradient, right: gradient @ right.mT
+        return lambda gradient, left: left.mT @ gradient
 
 
+@dataclass
 class Linear(Product):
     """Rows times a constant matrix, plus a constant row if there is a third operand."""
 
-    def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
-        return position == 1 and degrees[0] > 0
+    is_transposed: bool = False
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        rows, matrix, *bias = operands
-        result = products.times_matrix(rows, matrix[0], setting.rows_last)
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        rows, (matrix,), *bias = operands
+        result = rows @ (matrix.T if self.is_transposed else matrix)
         if bias:
             result[:1].add_(bias[0])
         return result
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        of_rows = products.times_matrix(gradient, trace.kept[1][0].T) if wanted[0] else None
-        of_matrix = products.matrix_gradient(trace.kept[0], gradient)[None] if wanted[1] else None
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        of_rows = of_matrix = None
+        if wanted[0]:
+            of_rows = gradient @ (saved.kept[1][0] if self.is_transposed else saved.kept[1][0].T)
+        if wanted[1]:
+            of_matrix = self._matrix_gradient(saved.kept[0], gradient)
         return of_rows, of_matrix, *(gradient[:1].sum(1, keepdim=True) if flag else None for flag in wanted[2:])
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        return operands[0].sum(2, keepdim=True).expand(-1, -1, operands[1].shape[1 if self.is_transposed else 2])
+
+    def _matrix_gradient(self, rows: Tensor, gradient: Tensor) -> Tensor:
+        left, right = (gradient, rows) if self.is_transposed else (rows, gradient)
+        return (left.flatten(0, 1).T @ right.flatten(0, 1))[None]
 
 
 class InputLayer(Linear):
@@ -199,56 +278,27 @@ class InputLayer(Linear):
     Multiplying them out for each point would make a Laplacian grow as the square of the number of inputs.
     """
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         assert setting.directions is not None
-        value = super().forward(setting._replace(rows_last=False), operands, spare)
-        slopes = (setting.directions @ operands[1][0]).expand(-1, *value.shape[1:])
+        value = super().forward(setting, operands)
+        slopes = super().forward(setting, [setting.directions, operands[1]]).expand(-1, *value.shape[1:])
         higher = value.new_zeros(len(setting.streams) - 1 - len(slopes), *value.shape[1:])
         return torch.cat([value, slopes, higher])
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         assert setting.directions is not None
-        of_input, of_matrix, *of_bias = super().backward(setting, gradient[:1], trace, wanted)
+        of_input, of_matrix, *of_bias = super().backward(setting, gradient[:1], saved, wanted)
         if of_matrix is not None:
             count, points, _ = setting.directions.shape
             of_slopes = gradient[1 : 1 + count].sum_to_size(count, points, gradient.shape[2])
-            of_matrix += products.matrix_gradient(setting.directions, of_slopes)
+            of_matrix += self._matrix_gradient(setting.directions, of_slopes)
         return of_input, of_matrix, *of_bias
 
 
-class Divide(Step):
-    """By a tensor that has neither derivatives nor a gradient."""
-
-    def keeps(self, wanted: Flags) -> Sequence[int]:
-        return [1]
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        a, b = operands
-        return a.div_(b) if spare[0] and _can_hold(a, b) else a / b
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return gradient.div_(trace.kept[1]).sum_to_size(trace.shapes[0]), None
-
-
-class Where(Step):
-    hides = True
-
-    def keeps(self, wanted: Flags) -> Sequence[int]:
-        return [0]
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        mask, a, b = operands
-        return torch.where(mask, a, b)
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        mask, (_, first, second) = trace.kept[0], trace.shapes
-        of_first = torch.where(mask, gradient, 0).sum_to_size(first) if wanted[1] else None
-        return None, of_first, torch.where(mask, 0, gradient).sum_to_size(second) if wanted[2] else None
+# --- Functions that are no polynomials ---
 
 
 class Nonlinear(Step):
-    """A function of one operand that is no polynomial."""
-
     def degree(self, degrees: Sequence[float]) -> float:
         return math.inf if degrees[0] else 0
 
@@ -260,147 +310,24 @@ class Nonlinear(Step):
 class Pointwise(Nonlinear):
     slopes: Slopes
     can_fuse: bool = False
-    # A quicker form, which differs by less than a linear layer after it would round away.
-    before_sums: Slopes | None = None
+    # A quicker form that drops tiny values. It serves if only linear layers read the result.
+    before_layers: Slopes | None = None
 
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [RESULT if isinstance(self.slopes, Quadratic) else 0]
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], spare[0])
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], in_place=False)
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        (kept,) = trace.kept.values()
+    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], in_place=True)
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        (kept,) = saved.kept.values()
         return [pointwise.pull_back(self.slopes, *self._mode(setting, gradient), kept, gradient)]
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        return operands[0]
 
     def _mode(self, setting: Setting, jet: Tensor) -> tuple[Streams, bool]:
         return (setting.streams, setting.fused and self.can_fuse) if jet.shape[0] > 1 else (VALUE_ONLY, False)
-
-
-@dataclass
-class Sum(Step):
-    """Keeps the ``axes``, with length 1."""
-
-    axes: list[int]
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].sum(self.axes, keepdim=True)
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.expand(trace.shapes[0]).contiguous()]
-
-
-# --- Complex numbers ---
-# A backward pass carries the conjugates of torch's gradients, so that the adjoints above hold as they are written.
-
-
-class ToComplex(Step):
-    def dtype(self, operands: Sequence[Value]) -> torch.dtype:
-        return COMPLEX[operands[0].dtype]
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].to(COMPLEX[operands[0].dtype])
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.real.contiguous()]
-
-
-class ToParts(Step):
-    """The real and the imaginary part, on a new last axis."""
-
-    def dtype(self, operands: Sequence[Value]) -> torch.dtype:
-        return REAL[operands[0].dtype]
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return torch.view_as_real(operands[0]).clone()
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [torch.complex(gradient[..., 0], -gradient[..., 1])]
-
-
-class Conjugate(Step):
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].conj_physical()
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.conj_physical()]
-
-
-# --- Moving values around ---
-
-
-@dataclass
-class Reshape(Step):
-    """``shape`` has -1 where the rows are."""
-
-    shape: Shape
-    is_view = True
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].reshape(len(operands[0]), *self.shape)
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.reshape(trace.shapes[0])]
-
-
-@dataclass
-class Permute(Step):
-    axes: list[int]
-    is_view = True
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].permute(self.axes)
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.permute([self.axes.index(axis) for axis in range(len(self.axes))])]
-
-
-@dataclass
-class Expand(Step):
-    shape: Shape
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0].expand(-1, *self.shape).clone(memory_format=torch.contiguous_format)
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.sum_to_size(trace.shapes[0])]
-
-
-@dataclass
-class Slice(Step):
-    index: tuple[slice, ...]
-    hides = True
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return operands[0][self.index].clone()
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        whole = gradient.new_zeros(trace.shapes[0])
-        whole[self.index] = gradient
-        return [whole]
-
-
-@dataclass
-class Gather(Step):
-    """Picks entries of the last axis."""
-
-    index: Tensor
-    hides = True
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        (source,) = operands
-        return source.gather(-1, self.index.expand(*source.shape[:-1], -1))
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return [gradient.new_zeros(trace.shapes[0]).scatter_add_(-1, self.index.expand_as(gradient), gradient)]
-
-
-@dataclass
-class Join(Step):
-    axis: int
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return torch.cat(operands, self.axis)
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return gradient.split([shape[self.axis] for shape in trace.shapes], self.axis)

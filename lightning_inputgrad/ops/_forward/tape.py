@@ -6,127 +6,124 @@ the other engine.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.graph import leaves_behind
-from lightning_inputgrad.ops._forward import analysis
-from lightning_inputgrad.ops._forward.draws import Draws
-from lightning_inputgrad.ops._forward.layouts import Layout, layouts_of_result
-from lightning_inputgrad.ops._forward.memory import Memory
-from lightning_inputgrad.ops._forward.placeholders import Placeholder
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.memory import Layout, Memory, layouts_of_result
+from lightning_inputgrad.ops._forward.program import COMPLEX, Program, Value
+from lightning_inputgrad.ops._forward.recorder import Effects, Recorder, Recording, storage_of, tensors_among
 from lightning_inputgrad.ops._forward.rules import generic, rule_of
 from lightning_inputgrad.ops._forward.rules.operands import detached
 from lightning_inputgrad.ops._forward.rules.registry import Rule
-from lightning_inputgrad.ops._forward.values import COMPLEX, Unsupported, Value
+from lightning_inputgrad.ops._points import Points
+from lightning_inputgrad.ops._protocol import Unsupported
 
 
-def record(fn: Callable[[Tensor], Tensor], x: Tensor, rows: int, draws: Draws) -> Program:
-    """Raises ``Unsupported`` if ``fn`` cannot be carried forward. It has then changed no tensor that outlives it."""
-    tape = Tape(x, rows, draws)
-    tape.follow(fn)
-    if any(tensor() is not None for tensor in tape.made):
-        raise Unsupported("`fn` keeps an intermediate result, which must be a real tensor")
-    analysis.improve(tape.program)
-    return tape.program
+def record(fn: Callable[..., list[Tensor]], points: Points, x: Tensor, joins: bool, effects: Effects) -> Recording:
+    """Record ``fn`` on the ``points``, whose matrix is ``x``. If it ``joins``, its members make one output.
+
+    Raises ``Unsupported`` if ``fn`` cannot be carried forward.
+    """
+    program = Program(points.count, points.width, points.rows, x.dtype, x.device)
+    tape = Tape(program, effects)
+    program.finish(tape.guarded(lambda: tape.follow(fn, points, Layout.of(x)._replace(offset=0), joins)))
+    constants = [program.tensors[source.slot] for source in program.sources[1:]]
+    program.tensors.clear()
+    return Recording(program, constants)
 
 
-def _tensors_among(args: Sequence[Any]) -> Iterator[Tensor]:
-    for arg in args:
-        if isinstance(arg, Tensor):
-            yield arg
-        elif isinstance(arg, (list, tuple)):
-            yield from _tensors_among(arg)
+class Placeholder(torch_private.DataLessTensor):
+    """Behaves like a real tensor, but holds no data. ``value`` holds until the next write to its ``memory``."""
+
+    tape: "Tape"
+    form: Layout
+    value: Value
+    memory: Memory
+    writes: int
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        culprit = next((arg for arg in args if isinstance(arg, cls)), None)
+        if culprit is None:
+            raise Unsupported("A placeholder was used outside its recording")
+        culprit._refuse()  # noqa: SLF001
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        self.tape.fail("`fn` reads the data or the graph of a tensor, sets a hook on it, or uses it in another thread")
+
+    def register_hook(self, hook: Any) -> None:
+        if not torch_private.is_fabrics_guard(hook):
+            self._refuse()
+
+    # None of these passes through the dispatcher, where the tape would see it.
+    register_post_accumulate_grad_hook = retain_grad = backward = _refuse
+    numpy = tolist = data_ptr = untyped_storage = __dlpack__ = __deepcopy__ = __reduce_ex__ = _refuse
+    __repr__ = _refuse  # type: ignore[assignment]
+    grad_fn = property(_refuse)
+    data = property(Tensor.detach, _refuse)
 
 
-class Tape(torch_private.DispatchMode):
-    def __init__(self, x: Tensor, rows: int, draws: Draws) -> None:
-        super().__init__()
-        self.program, self._input_layout = Program(x, rows), Layout.of(x)._replace(offset=0)
-        self.made: list[weakref.ref[Tensor]] = []
-        self._draws = draws
-        self._failure: str | None = None
-        # Real tensors by their storage: those that `fn` has made, has used as constants, and has assigned into.
-        self._fresh: set[int] = set()
-        self._used: set[int] = set()
+class Tape(Recorder):
+    def __init__(self, program: Program, effects: Effects) -> None:
+        super().__init__(effects)
+        self.program = program
+        # The real tensors that `fn` has assigned into, by their storage.
         self._adopted: dict[int, tuple[Memory, Any]] = {}
+        self._read_only: list[Memory] = []
 
-    def fail(self, reason: str) -> NoReturn:
-        # Kept, because `fn` may catch the exception and take another route than it would with real data.
-        self._failure = self._failure or reason
-        raise Unsupported(self._failure) from None
-
-    def follow(self, fn: Callable[[Tensor], Tensor]) -> None:
+    def follow(self, fn: Callable[..., list[Tensor]], points: Points, layout: Layout, joins: bool) -> list[Value]:
+        """The outputs."""
         program = self.program
-        x = self._placeholder(program.values[0], self._input_layout).requires_grad_()
+        x = self._placeholder(program.values[0], layout).requires_grad_()
         self._input = weakref.ref(x)
-        try:
-            # Activation checkpointing would run parts of `fn` again later, on placeholders.
-            with torch.autograd.graph.disable_saved_tensors_hooks("saved tensors have hooks"), self:
-                output = fn(x)
-        except Exception as error:
-            # If the fault is in `fn` itself, the run on real data raises it again, unchanged.
-            self.fail(f"`fn` raised {error!r} on a placeholder")
-        if self._failure:
-            self.fail(self._failure)
-        value = self._value_of(output) if isinstance(output, Tensor) and self._is_traced(output) else None
-        if value is None or not value.degree:
-            self.fail("the result is not a tensor computed from the input")
-        if len(value.shape) != 2 or value.shape[0] != program.points or (value.axis, value.laps) != (0, 1):
-            self.fail("the result has its points in another order than the input")
-        bases = (torch_private.base_of(constant.original) for constant in program.constants)
-        if any(leaf is x for leaf in leaves_behind(*(base for base in bases if not base.is_leaf))):
-            self.fail("a custom autograd function hides how a tensor depends on the input")
-        program.finish(value)
+        arguments = points.arguments(x)
+        self._read_only = list(map(self._memory_of, arguments))
+        program.arguments = [self._value_of(argument).slot for argument in arguments]
+        members = fn(*arguments)
+        if not all(map(self._is_traced, members)) and not joins:
+            self.fail("a result is not computed from the input")
+        matrices = [points.matrix(members)] if joins else [points.matrix([member]) for member in members]
+        if not all(self._is_traced(matrix) and self._value_of(matrix).degree for matrix in matrices):
+            self.fail("a result is not computed from the input")
+        program.members = [self._value_of(member).slot for member in (matrices if joins else members)]
+        outputs = list(map(self._value_of, matrices))
+        if any((output.axis, output.laps) != (0, 1) for output in outputs):
+            self.fail("a result has its points in another order than the input")
+        return outputs
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         operation = torch_private.describe(func)
-        if operation.is_view and operation.name != "lift_fresh" and type(args[0]) is not Placeholder:
-            return func(*args, **kwargs)
+        if operation.is_view and type(args[0]) is not Placeholder:
+            return self.run_for_real(func, operation, args, kwargs)
         if operation.name == "detach":  # autograd calls this too, for each result that it saves
             source = args[0]
             return self._placeholder(source.value, source.form, self._memory_of(source), source.writes)
-        tensors = list(_tensors_among((*args, *kwargs.values())))
+        tensors = list(tensors_among((*args, *kwargs.values())))
         if not any(map(self._is_traced, tensors)):
-            return self._run_for_real(func, operation, args, kwargs)
+            return self.run_for_real(func, operation, args, kwargs)
         try:
             return self._record(func, operation, args, kwargs, tensors)
         except Exception as error:
             self.fail(f"{func}: {error}")
 
     def _is_traced(self, tensor: Tensor) -> bool:
-        return type(tensor) is Placeholder or bool(self._adopted and _storage_of(tensor) in self._adopted)
-
-    def _run_for_real(self, func: Any, operation: torch_private.Operation, args: tuple, kwargs: dict[str, Any]) -> Any:
-        for position, name in operation.written:
-            for target in _tensors_among([args[position] if position < len(args) else kwargs.get(name)]):
-                if _storage_of(target) in self._used or _storage_of(target) not in self._fresh:
-                    self.fail(f"{func}: it changes a tensor that `fn` did not make or has used already")
-        if operation.is_random:
-            self._draws.note(arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator))
-        result = func(*args, **kwargs)
-        if "empty" in operation.name and isinstance(result, Tensor):
-            result.zero_()  # left-over NaNs would pass for hidden ones
-        self._fresh.update(map(_storage_of, _tensors_among([result])))
-        return result
+        return type(tensor) is Placeholder or bool(self._adopted and storage_of(tensor) in self._adopted)
 
     def _record(self, func: Any, operation: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         program, rule = self.program, rule_of(operation)
         if torch_private.is_in_backward():
             raise Unsupported("it is part of a derivative that `fn` takes itself")
-        if not torch.is_grad_enabled() or torch_private.is_in_custom_forward():
-            raise Unsupported("it runs under `no_grad` or in a custom autograd function")
+        self.check_grad_mode()
         if rule is None:
             raise Unsupported("it has no forward rule")
         if rule.is_factory:
             stand_in = Layout.of(args[0]).empty(program.device)
-            return self._run_for_real(func, operation, (stand_in, *args[1:]), kwargs)
+            return self.run_for_real(func, operation, (stand_in, *args[1:]), kwargs)
         if operation.written and operation.written[-1][0] and not rule.writes_scratch:
             raise Unsupported("it writes to an argument other than the first")
         if kwargs and kwargs.get("device", program.device) not in (program.device, None):
@@ -189,16 +186,14 @@ class Tape(torch_private.DispatchMode):
             elif isinstance(arg, Tensor):
                 if self._is_traced(arg):
                     arg = self._value_of(arg)
-                elif type(arg) not in (Tensor, nn.Parameter) or arg.layout != torch.strided or arg.is_nested:
-                    raise Unsupported("it uses a tensor subclass or a sparse tensor")
                 else:
-                    self._used.add(_storage_of(arg))
+                    self.use(arg)
             operands.append(arg)
         return operands
 
     def _memory_of(self, tensor: Tensor) -> Memory:
         if not isinstance(tensor, Placeholder):
-            return self._adopted[_storage_of(tensor)][0]
+            return self._adopted[storage_of(tensor)][0]
         if tensor.tape is not self:
             raise Unsupported("it uses a placeholder of another call")
         return tensor.memory
@@ -211,13 +206,13 @@ class Tape(torch_private.DispatchMode):
             value = memory.read(self.program, Layout.of(tensor))
         # However it came to be a leaf, autograd does not look behind it.
         is_cut = tensor.is_leaf and not (tensor is self._input() and tensor.requires_grad)
-        if is_cut and tensor.requires_grad and value.degree:
+        if is_cut and tensor.requires_grad and (value.degree or not value.has_gradient):
             raise Unsupported("it uses a detached tensor that requires grad again")
         return detached(self.program, value) if is_cut else value
 
     def _adopt(self, target: Tensor) -> None:
         """``fn`` assigns into a real tensor, such as ``torch.zeros(N, 3)``. From now on that stands for a value."""
-        program, base, key = self.program, torch_private.base_of(target), _storage_of(target)
+        program, base, key = self.program, torch_private.base_of(target), storage_of(target)
         if (
             key not in self._fresh
             or base.requires_grad
@@ -232,7 +227,7 @@ class Tape(torch_private.DispatchMode):
 
     def _write(self, target: Tensor, value: Value, changes_layout: bool) -> Tensor:
         memory = self._memory_of(target)
-        if changes_layout or memory is getattr(self._input(), "memory", None):
+        if changes_layout or memory in self._read_only:
             raise Unsupported("it changes a layout or the input in place")
         if memory.has_gradient and not target.requires_grad:
             raise Unsupported("it writes behind autograd's back")
@@ -247,11 +242,6 @@ class Tape(torch_private.DispatchMode):
         placeholder.form, placeholder.memory = layout, memory or Memory(value, layout)
         self.made.append(weakref.ref(placeholder))
         return placeholder
-
-
-def _storage_of(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return torch_private.storage_key(tensor) if is_plain else id(tensor)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

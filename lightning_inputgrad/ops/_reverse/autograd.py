@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import nodes_behind, tied
-from lightning_inputgrad.ops._checks import check_square
-from lightning_inputgrad.ops._coupling import halves, has_entries, uneven_weights
+from lightning_inputgrad.ops._arguments import check_square
 from lightning_inputgrad.ops._protocol import Directions, Engine, columns_of
-from lightning_inputgrad.ops._reverse.inspection import Inspection, stored_slopes
+from lightning_inputgrad.ops._reverse.inspection import COUPLED, Inspection, couples_points, stored_slopes
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
-from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 # A column of `x`, or a vector for each row.
 Direction = int | Tensor
@@ -28,43 +27,36 @@ _FEWEST_BATCHED, _MOST_BATCHED, _MOST_BATCHED_POINTS, _BATCHED_ENTRIES = 8, 128,
 class ReversePass(Engine):
     """One call of ``fn``, and one operator on it. Needs grad mode on.
 
-    Attributes:
-        findings: If it ``inspects`` that call, what is wrong with it.
-        hiding: The kinds of custom node that are known to hide their slope from the graph.
+    ``stored_slopes`` are the kinds of custom node that are known to leave their slope out of the graph.
     """
 
-    def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool, inspects: bool) -> None:
-        self._fn = fn
-        self._keep_graph = allow_graph and x.requires_grad
+    def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool, stored_slopes: set[type]) -> None:
+        self._fn, self._stored_slopes = fn, stored_slopes
         # A tensor of our own, so that `x` stays unmarked and counts as a constant where `fn` closes over it.
-        if self._keep_graph:
+        if allow_graph and x.requires_grad:
             self._x = x.view_as(x)
         else:
             self._x = (x.clone() if x.is_inference() else x).detach().requires_grad_(True)
-        inspection = Inspection(self._x) if inspects else None
-        with SafeKernels(self._x), inspection or nullcontext():
+        with Inspection(self._x) as inspection:
             self._value = fn(self._x)
-        self.findings = inspection.findings(self._value) if inspection else []
-        self.hiding: set[type] = set()
+        inspection.check_result(self._value)
         # Each complex column becomes two real ones.
         self._y = torch.view_as_real(self._value.resolve_conj()).flatten(1) if self._value.is_complex() else self._value
-        nodes = list(nodes_behind(self._y))
-        self._custom_nodes = [node for node in nodes if isinstance(node, BackwardCFunction)]
+        self._nodes = list(nodes_behind(self._y, self._x))
+        self._custom_nodes = [node for node in self._nodes if isinstance(node, BackwardCFunction)]
         self._can_batch = not self._custom_nodes and 0 < len(x) <= _MOST_BATCHED_POINTS and type(self._x) is Tensor
-        if allow_graph and not self._keep_graph:
-            leaves = [self._y] if self._y.is_leaf else (node.variable for node in nodes if hasattr(node, "variable"))
-            self._keep_graph = any(leaf.requires_grad and leaf is not self._x for leaf in leaves)
+        # Those that a result must lead to.
+        self._leaves: list[Tensor] = []
+        if allow_graph:
+            leaves = [self._y] if self._y.is_leaf else []
+            leaves += [node.variable for node in self._nodes if type(node) is torch_private.LeafNode]
+            self._leaves = [leaf for leaf in leaves if leaf.requires_grad and leaf is not self._x]
+        self._keep_graph = bool(self._leaves)
 
-    def couples_points(self) -> bool:
-        if len(self._x) < 2 or not self._y.requires_grad:
-            return False
+    def check_independence(self) -> None:
         with suppress(RuntimeError):  # a custom function may allow only one backward pass
-            for moved in halves(self._x):
-                seed = moved * uneven_weights(self._y)
-                (gradient,) = torch.autograd.grad(self._y, self._x, seed, retain_graph=True, allow_unused=True)
-                if gradient is not None and has_entries(gradient * ~moved):
-                    return True
-        return False
+            if couples_points(self._x, self._y):
+                raise ValueError(COUPLED)
 
     def find_stored_slopes(self) -> set[type]:
         with suppress(RuntimeError):
@@ -85,12 +77,12 @@ class ReversePass(Engine):
         with self._guarded(self._keep_graph):
             return self._finish(_stacked([self._trace(part, along, dims) for part in parts]))[0].squeeze(1)
 
-    def jacobian(self) -> Tensor:
+    def jacobian(self, dims: Sequence[int]) -> Tensor:
         with self._guarded(self._keep_graph):
-            return self._finish(self._jacobian_of(self._y))[0]
+            return self._finish(self._jacobian_of(self._y, range(self._y.shape[1]), dims))[0]
 
-    def hessian(self) -> Tensor:
-        return self._finish(_stacked([self._jacobian_of(slope) for slope in self._slopes(again=True)]))[0]
+    def hessian(self, dims: Sequence[int]) -> Tensor:
+        return self._finish(_stacked([self._jacobian_of(slope, dims, dims) for slope in self._slopes(again=True)]))[0]
 
     def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
         passes, by_output = backward_passes(tuple(wanted)), []
@@ -110,7 +102,9 @@ class ReversePass(Engine):
 
     def _guarded(self, is_differentiated_again: bool) -> AbstractContextManager:
         is_needed = is_differentiated_again and self._custom_nodes
-        return refusing_opaque(self._custom_nodes, self._y, self._x, self.hiding) if is_needed else nullcontext()
+        return (
+            refusing_opaque(self._custom_nodes, self._y, self._x, self._stored_slopes) if is_needed else nullcontext()
+        )
 
     def _slopes(self, again: bool) -> Iterator[Tensor]:
         """The gradient of each output column. ``again`` if it will be differentiated."""
@@ -119,8 +113,8 @@ class ReversePass(Engine):
                 slope = self._pull(self._y, column, again)
             yield slope
 
-    def _jacobian_of(self, matrix: Tensor) -> Tensor:
-        return torch.cat([block for _, block in self._rows_of_jacobian(matrix, range(matrix.shape[1]))], 1)
+    def _jacobian_of(self, matrix: Tensor, columns: Sequence[int], dims: Sequence[int]) -> Tensor:
+        return torch.cat([columns_of(block, dims) for _, block in self._rows_of_jacobian(matrix, columns)], 1)
 
     def _trace(self, matrix: Tensor, along: Directions, dims: Sequence[int] | None = None) -> Tensor:
         """The sum of ``v[dims] . J v`` over the directions, for the Jacobian ``J`` of ``matrix``."""
@@ -181,7 +175,7 @@ class ReversePass(Engine):
         if self._value.is_complex():
             derivatives = tuple(torch.complex(derivative[:, 0::2], derivative[:, 1::2]) for derivative in derivatives)
         if self._keep_graph and derivatives:
-            return tied(self._y, self._x, *derivatives)
+            return tied(derivatives, self._leaves, self._nodes)
         return [derivative.detach().clone(memory_format=torch.contiguous_format) for derivative in derivatives]
 
 

@@ -1,63 +1,128 @@
-"""Checks of what the operators assume of ``fn``. They run in its first call only, and draw no random number."""
+"""Checks of what the operators assume of ``fn``. None draws a random number."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils import seeding
-from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind
-from lightning_inputgrad.ops._reverse.safe_kernels import depends_on
+from lightning_inputgrad._utils.containers import tensors_in
+from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, refusing_derivative
+from lightning_inputgrad.ops._reverse.safe_kernels import UNSAFE, call_safely
 
-_CUTTING = {"detach", "detach_", "numpy", "__array__", "tolist", "item", "tensor"}
-_FLAG: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
+_CUTTING = {
+    *(Tensor.detach, Tensor.detach_, torch.detach, torch.tensor, _DATA.__get__),
+    *(Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item),
+}
+_SPECIAL = {function for name in torch.special.__all__ if callable(function := getattr(torch.special, name))}
+_BATCH_NORMS = {F.batch_norm, torch.batch_norm_stats}
+_BACKWARD_PASSES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_WATCHED = frozenset({*UNSAFE, *_CUTTING, *_SPECIAL, *_BATCH_NORMS, *_BACKWARD_PASSES})
+
 _DETACHED = (
     "`fn` cuts its argument off from the graph, by `detach()`, `.data`, NumPy or `no_grad`, so the derivatives through "
-    "that part are zero. Use the argument as it is: it requires grad already."
+    "that part would be zero. Use the argument as it is: it requires grad already."
+)
+_WITHOUT_GRAPH = (
+    "`fn` takes a derivative of its input without `create_graph=True`, so the result would lack that derivative's "
+    "terms. Pass `create_graph=True` there, or use `ops.grad`. If it is meant as a constant, detach it."
+)
+COUPLED = (
+    "The points of `fn(x)` depend on each other, as after a mean over the batch or a Fourier layer, so a point has no "
+    "derivative of its own. Use fixed statistics, or make each group of dependent points one point with `point_dims`. "
+    "For the derivative of the sum over all points, use `ops.grad(fn(x), x)`."
 )
 
 
 class Inspection(TorchFunctionMode):
-    """Watches one run of ``fn`` for what autograd silently takes for a constant."""
+    """Runs ``fn`` with safe kernels, and watches for what autograd would silently take for a constant."""
 
     def __init__(self, x: Tensor) -> None:
         super().__init__()
         self._x = x
-        self._has_cut = False
-        self._marked_after_cut: list[Tensor] = []
-        self._without_derivative: set[str] = set()
+        # Some of them, at which the next search can stop.
+        self._nodes_from_x = {x.grad_fn}
+        # What has the values of `x` in it, but not its graph.
+        self._cut_off: WeakValueDictionary[int, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name = getattr(func, "__name__", "")
+        if func not in _WATCHED and self._cut_off is None and torch.is_grad_enabled():
+            return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
         is_unseen = not torch.is_grad_enabled() and not torch_private.is_in_custom_forward()
-        if not self._has_cut and (name in _CUTTING or func == _DATA.__get__ or is_unseen):
-            self._has_cut = depends_on(args, self._x)
-        if self._has_cut and (name == "requires_grad_" or func == _FLAG.__set__):
-            self._marked_after_cut.append(args[0])
-        result = func(*args, **kwargs or {})
-        is_special = name.startswith("special_") and torch.is_grad_enabled()
-        if is_special and not result.requires_grad and depends_on(args, self._x):
-            self._without_derivative.add(name.replace("_", ".", 1))
+        cuts = (is_unseen or func in _CUTTING) and self._is_from_x(args)
+        if func in _BATCH_NORMS and kwargs.get("training", True):
+            raise ValueError(
+                "`fn` uses batch norm in training mode, so its points depend on each other. Put the layer in eval mode "
+                "with running statistics, or use layer norm."
+            )
+        if func in _BACKWARD_PASSES and not kwargs.get("create_graph") and self._is_from_x(args[0]):
+            if func is not torch.autograd.grad:
+                raise RuntimeError(_WITHOUT_GRAPH)
+            return tuple(refusing_derivative(_WITHOUT_GRAPH, gradient, self._x) for gradient in func(*args, **kwargs))
+        result = call_safely(func, args, kwargs) if func in UNSAFE else func(*args, **kwargs)
+        if func in _SPECIAL and not result.requires_grad and self._is_from_x(args):
+            return refusing_derivative(_no_derivative(func), result, self._x)
+        if cuts and self._cut_off is None:
+            self._cut_off = WeakValueDictionary()
+        if self._cut_off is not None and isinstance(result, Tensor) and result.is_leaf:
+            operands = [operand for arg in args for operand in (arg if isinstance(arg, (list, tuple)) else [arg])]
+            if cuts or any(id(operand) in self._cut_off for operand in operands):
+                self._cut_off[id(result)] = result
         return result
 
-    def findings(self, y: Tensor) -> list[str]:
-        found = [
-            f"Torch has no derivative for `torch.{name}`, so it counts as a constant. Wrap it in a "
-            "`torch.autograd.Function` whose `backward` gives its derivative."
-            for name in sorted(self._without_derivative)
-        ]
-        # Stopping one gradient on purpose is fine. Stopping all, or starting a new graph, is hardly meant.
-        marked = set(map(id, self._marked_after_cut))
-        if self._has_cut and (not depends_on(y, self._x) or any(id(leaf) in marked for leaf in leaves_behind(y))):
-            found.append(_DETACHED)
-        return found
+    def check_result(self, y: Tensor) -> None:
+        """Stopping one gradient on purpose is fine. Stopping all, or starting a new graph from ``x``, is not meant."""
+        cut_off = self._cut_off
+        if cut_off is not None and (not self._is_from_x(y) or any(id(leaf) in cut_off for leaf in leaves_behind(y))):
+            raise RuntimeError(_DETACHED)
+
+    def _is_from_x(self, data: Any) -> bool:
+        tensors, x = [tensor for tensor in tensors_in(data) if tensor.requires_grad], self._x
+        if any(tensor is x for tensor in tensors):
+            return True
+        for node in nodes_behind(*tensors):
+            if node in self._nodes_from_x or getattr(node, "variable", None) is x:
+                if len(tensors) == 1:
+                    self._nodes_from_x.add(tensors[0].grad_fn)
+                return True
+        return False
+
+
+def _no_derivative(function: Any) -> str:
+    return (
+        f"Torch has no derivative for `torch.{function.__name__.replace('_', '.', 1)}`. Wrap it in a "
+        "`torch.autograd.Function` whose `backward` gives its derivative. If it is meant as a constant, detach it."
+    )
+
+
+def couples_points(x: Tensor, y: Tensor) -> bool:
+    """Whether a row of the matrix ``y`` depends on another row of ``x``: that is, half of them on the other half."""
+    if len(x) < 2 or not y.requires_grad or x.is_meta:
+        return False
+    positions = torch.arange(len(x), device=x.device)[:, None]
+    # Equal weights would cancel in a softmax or a difference.
+    weights = torch.arange(2, 2 + y.shape[1], dtype=y.dtype, device=y.device).sqrt()
+    # A shift by the largest entry of all, which cancels, leaves some rounding.
+    tolerance = math.sqrt(torch.finfo(x.dtype).eps)
+    # The second half follows the golden ratio, so that it splits any regular group.
+    for is_chosen in (positions < len(x) // 2, positions * 40503 % 65536 < 32768):
+        (gradient,) = torch.autograd.grad(y, x, is_chosen * weights, retain_graph=True, allow_unused=True)
+        if gradient is not None:
+            sizes = gradient.abs().nan_to_num(0, 0, 0)  # a zero may meet an infinity
+            if ((sizes * ~is_chosen).amax(0) > tolerance * sizes.mean(0)).any():
+                return True
+    return False
 
 
 def stored_slopes(fn: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> set[type]:

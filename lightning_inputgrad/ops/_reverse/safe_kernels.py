@@ -1,64 +1,70 @@
-"""Running ``fn`` without the kernels whose higher derivatives are missing or wrong in torch."""
+"""Going round the kernels whose higher derivatives are missing or wrong in torch, as ``fn`` runs or afterwards."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors, tensors_in
-from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, leaves_behind, nodes_behind
+from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, without_autocast
 from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
+from lightning_inputgrad.ops._written_out import affine, per_channel, standardized, widened
+
+# --- As `fn` runs ---
+
+_LAYER_NORMS = {F.layer_norm, torch.layer_norm}
+_RMS_NORMS = {getattr(owner, "rms_norm", None) for owner in (F, torch)}  # from torch 2.4 on
+_DISTANCES: dict[Any, Callable[..., Tensor]] = {torch.cdist: _written_out.cdist, F.pdist: _written_out.pdist}
+_POINTWISE: dict[Any, Callable[..., Tensor]] = {
+    torch.logaddexp: _written_out.logaddexp,
+    Tensor.logaddexp: _written_out.logaddexp,
+    torch.polar: _written_out.polar,
+}
+UNSAFE = frozenset({*_LAYER_NORMS, *_RMS_NORMS, F.instance_norm, *_DISTANCES, *_POINTWISE, *RNN_KERNELS})
 
 
 class SafeKernels(TorchFunctionMode):
-    """Makes what runs inside the block differentiable to any order. Given ``x``, it also objects to what cannot be."""
-
-    def __init__(self, x: Tensor | None) -> None:
-        super().__init__()
-        self._x = x
+    """Makes what runs inside the block differentiable to any order."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if func not in _WATCHED:
+        return call_safely(func, args, kwargs or {}) if func in UNSAFE else func(*args, **kwargs or {})
+
+
+def call_safely(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """For a function that is ``UNSAFE``."""
+    if func in RNN_KERNELS:
+        with WITHOUT_CUDNN:
             return func(*args, **kwargs)
-        if func in RNN_KERNELS:
-            with WITHOUT_CUDNN:
-                return func(*args, **kwargs)
-        if func is F.layer_norm or func is torch.layer_norm:
-            return _in_place_of(func, _written_out.layer_norm, args, kwargs)
-        if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
-            return _in_place_of(func, _written_out.instance_norm, args, kwargs)
-        if func in _DISTANCES and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
-            func(*map_tensors(args, _first_rows), **map_tensors(kwargs, _first_rows))  # torch's own checks
-            return _in_place_of(func, _DISTANCES[func], args, kwargs)
-        if func in _POINTWISE and "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
-            return _in_place_of(func, _POINTWISE[func], args, kwargs)
-        if self._x is None:
-            return func(*args, **kwargs)
-        if (func is F.batch_norm and kwargs["training"]) or func is torch.batch_norm_stats:
-            raise ValueError(
-                "`fn` uses batch norm in training mode, which mixes rows, so a row has no derivative of its own. "
-                "Put the layer in eval mode with running statistics, or use layer norm."
-            )
-        if func in _BACKWARD_PASSES and not kwargs.get("create_graph") and depends_on(args[0], self._x):
-            warnings.warn(
-                "`fn` takes a derivative of its input without `create_graph=True`. That derivative counts as a "
-                "constant, so the result lacks its terms. Pass `create_graph=True` there, or use `ops.grad`.",
-                stacklevel=2,
-            )
+    tensors = list(tensors_in((args, kwargs)))
+    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
         return func(*args, **kwargs)
+    if func in _LAYER_NORMS:
+        return _in_place_of(func, _written_out.layer_norm, args, kwargs)
+    if func in _RMS_NORMS and not tensors[0].is_cpu:
+        return _in_place_of(func, _written_out.rms_norm, args, kwargs)
+    if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
+        return _in_place_of(func, _written_out.instance_norm, args, kwargs)
+    if func in _DISTANCES:
+        return _in_place_of(func, partial(_distances, func), args, kwargs)
+    if func in _POINTWISE and "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
+        return _in_place_of(func, _POINTWISE[func], args, kwargs)
+    return func(*args, **kwargs)
 
 
-def depends_on(outputs: Any, x: Tensor) -> bool:
-    tensors = list(tensors_in(outputs))
-    if x.is_leaf:
-        return any(leaf is x for leaf in leaves_behind(*tensors))
-    return x.grad_fn in nodes_behind(*tensors)
+def _distances(fused: Any, *args: Any, **kwargs: Any) -> Tensor:
+    # Torch's own checks of the arguments, and its choice of dtype under autocast.
+    sample = fused(*map_tensors(args, _first_rows), **map_tensors(kwargs, _first_rows))
+    args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(sample.dtype))
+    with without_autocast(sample.device):
+        return _DISTANCES[fused](*args, **kwargs)
 
 
 def _are_real_and_alike(*operands: Any) -> bool:
@@ -70,17 +76,6 @@ def _first_rows(points: Tensor) -> Tensor:
     return points.detach()[..., :1, :] if points.ndim > 1 else points.detach()
 
 
-_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_NORMS = (F.layer_norm, torch.layer_norm, F.instance_norm, F.batch_norm, torch.batch_norm_stats)
-_DISTANCES: dict[Any, Callable[..., Tensor]] = {torch.cdist: _written_out.cdist, F.pdist: _written_out.pdist}
-_POINTWISE: dict[Any, Callable[..., Tensor]] = {
-    torch.logaddexp: _written_out.logaddexp,
-    Tensor.logaddexp: _written_out.logaddexp,
-    torch.polar: _written_out.polar,
-}
-_WATCHED = {*_POINTWISE, *_DISTANCES, *_BACKWARD_PASSES, *_NORMS, *RNN_KERNELS}
-
-
 def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
     if not has_saved_tensor_hooks():
         return written_out(*args, **kwargs)
@@ -88,3 +83,79 @@ def _in_place_of(fused: Callable[..., Tensor], written_out: Callable[..., Tensor
     fused(*args, **kwargs)
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return written_out(*args, **kwargs)
+
+
+# --- In a graph that was recorded already, by replacing what fused nodes return ---
+
+
+def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
+    shape, inverse_deviation = torch_private.saved(node, "normalized_shape", "result2")
+    dims = range(-len(shape), 0)
+    with torch.no_grad():  # the node does not keep `eps`
+        eps = widened(inverse_deviation) ** -2 - widened(input).var(tuple(dims), correction=0, keepdim=True)
+    return affine(standardized(input, dims, eps), weight, None), inputs
+
+
+def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
+    # Instance norm runs as a batch norm too.
+    inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
+    (eps,) = torch_private.saved(node, torch_private.BATCH_NORM_NODES[type(node).__name__])
+    normalized = standardized(input, [0, *range(2, input.ndim)], eps)
+    return affine(normalized, per_channel(weight, input), None), inputs
+
+
+def _redo_attention(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = query, key, value = _aliases(*torch_private.saved(node, "query", "key", "value"))
+    mask, is_causal, scale = torch_private.saved(node, "attn_mask", "is_causal", "scale")
+    key, value = (shared.repeat_interleave(query.shape[1] // shared.shape[1], 1) for shared in (key, value))
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale), inputs
+
+
+def _redo_cdist(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = first, second = _aliases(*torch_private.saved(node, "x1", "x2"))
+    (p,) = torch_private.saved(node, "p")
+    return _written_out.cdist(first, second, p, "donot_use_mm_for_euclid_dist"), inputs
+
+
+def _redo_pdist(node: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = _aliases(*torch_private.saved(node, "self"))
+    return _written_out.pdist(inputs[0], *torch_private.saved(node, "p")), inputs
+
+
+def _aliases(*tensors: Any) -> list[Any]:
+    # One tensor may be query, key and value at once, and each role needs its own gradient.
+    return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+
+
+_REDO = {
+    **dict.fromkeys(torch_private.BATCH_NORM_NODES, _redo_batch_norm),
+    torch_private.LAYER_NORM_NODE: _redo_layer_norm,
+    torch_private.CPU_ATTENTION_NODE: _redo_attention,
+    torch_private.CDIST_NODE: _redo_cdist,
+    torch_private.PDIST_NODE: _redo_pdist,
+}
+
+
+def _replace_gradients(output: Tensor, inputs: list[Tensor], fused: tuple, incoming: tuple) -> tuple | None:
+    # A bias is not among the inputs. Its fused gradient is a plain sum, and right.
+    needed = [index for index in range(len(inputs)) if fused[index] is not None]
+    if not needed or incoming[0] is None:
+        return None
+    gradients = torch.autograd.grad(output, [inputs[index] for index in needed], incoming[0], create_graph=True)
+    new = dict(zip(needed, gradients, strict=True))
+    return tuple(new.get(index, old) for index, old in enumerate(fused))
+
+
+@contextmanager
+def safe_backward(nodes: Iterable[Any]) -> Iterator[None]:
+    """Make a backward pass through ``nodes`` inside the block differentiable to any order."""
+    with ExitStack() as hooks:
+        for node in nodes:
+            redo = _REDO.get(type(node).__name__)
+            uses_running_statistics = redo is _redo_batch_norm and not torch_private.saved(node, "training")[0]
+            if redo and not uses_running_statistics:
+                # Redone now: under activation checkpointing, a backward pass can read a saved tensor only once.
+                hooks.enter_context(node.register_hook(partial(_replace_gradients, *redo(node))))
+        yield

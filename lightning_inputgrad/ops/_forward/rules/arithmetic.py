@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import slopes, steps
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
     aligned,
@@ -27,19 +27,19 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     with_same_streams,
 )
 from lightning_inputgrad.ops._forward.rules.registry import Rule, primitive, register
-from lightning_inputgrad.ops._forward.values import Unsupported, Value
+from lightning_inputgrad.ops._protocol import Unsupported
 
 
 def pointwise(program: Program, value: Value, function: slopes.Slopes) -> Value:
     return program.add(steps.Pointwise(function), [value], value.shape, value.axis)
 
 
-def _written_out(
+def written_out(
     function: Callable[..., list[Tensor]], program: Program, value: Value, *args: Any, **kwargs: Any
 ) -> Value:
     step = steps.Pointwise(slopes.with_options(function, *args, **kwargs), can_fuse=not value.dtype.is_complex)
     if function is slopes.softplus:
-        step.before_sums = slopes.with_options(slopes.softplus_without_denormals, *args, **kwargs)
+        step.before_layers = slopes.with_options(slopes.softplus_without_denormals, *args, **kwargs)
     return program.add(step, [value], value.shape, value.axis)
 
 
@@ -67,7 +67,7 @@ def multiply(program: Program, a: Operand, b: Operand) -> Value:
     return _binary(program, steps.Multiply(), *((a, b) if _comes_first(a, b) else (b, a)))
 
 
-def _divide(program: Program, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+def divide(program: Program, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise Unsupported("it rounds")
     if isinstance(b, Tensor) and b.requires_grad:
@@ -167,8 +167,13 @@ def _reduce(
     return reshaped(program, result, [shape[dim] for dim in remaining], remaining.index(value.axis))  # type: ignore[arg-type]
 
 
-def _sum(program: Program, value: Value, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return _reduce(program, steps.Sum, value if dtype is None else as_float(program, value), dims, keepdim)
+def total(program: Program, value: Value, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    def step(axes: list[int]) -> steps.Step:
+        return steps.LinearMap(
+            lambda jet: jet.sum(axes, keepdim=True), lambda gradient, shape: gradient.expand(shape).contiguous()
+        )
+
+    return _reduce(program, step, value if dtype is None else as_float(program, value), dims, keepdim)
 
 
 def _extreme(function: Any, program: Program, value: Value, dims: Sequence[int] = (), keepdim: bool = False) -> Value:
@@ -179,10 +184,10 @@ def _extreme(function: Any, program: Program, value: Value, dims: Sequence[int] 
         return _reduce(program, step, value, dims, keepdim)
     # Entries that tie share the derivative, as in autograd.
     chosen = as_float(program, plain(program, torch.eq, torch.bool, value, _reduce(program, step, value, dims, True)))
-    total = _sum(
+    chosen_sum = total(
         program, _where(program, plain(program, torch.Tensor.bool, torch.bool, chosen), value, 0), dims, keepdim
     )
-    return _divide(program, total, _sum(program, chosen, dims, keepdim))
+    return divide(program, chosen_sum, total(program, chosen, dims, keepdim))
 
 
 def _position(function: Any, program: Program, value: Value, dim: int | None = None, keepdim: bool = False) -> Value:
@@ -195,10 +200,10 @@ def _position(function: Any, program: Program, value: Value, dim: int | None = N
 register(
     {
         **{
-            name: primitive(partial(_written_out, function), takes_complex=name in slopes.HOLOMORPHIC)
+            name: primitive(partial(written_out, function), takes_complex=name in slopes.HOLOMORPHIC)
             for name, function in slopes.WRITTEN_OUT.items()
         },
-        "abs": Rule(_magnitude, partial(_written_out, slopes.WRITTEN_OUT["abs"]), takes_complex=True),
+        "abs": Rule(_magnitude, partial(written_out, slopes.WRITTEN_OUT["abs"]), takes_complex=True),
         "add": primitive(add, takes_complex=True),
         "addmm": primitive(_addmm, takes_complex=True),
         "amax": primitive(partial(_extreme, torch.amax)),
@@ -207,7 +212,7 @@ register(
         "argmin": primitive(partial(_position, torch.argmin)),
         "baddbmm": primitive(_addmm, takes_complex=True),
         "bmm": primitive(_matmul, takes_complex=True),
-        "div": primitive(_divide, takes_complex=True),
+        "div": primitive(divide, takes_complex=True),
         "log": primitive(_log, takes_complex=True),
         "log1p": primitive(partial(_log, shift=1)),
         "mm": primitive(_matmul, takes_complex=True),
@@ -219,7 +224,7 @@ register(
         "rsub": primitive(lambda program, a, b, alpha=1: add(program, b, a, -alpha), takes_complex=True),
         "sqrt": primitive(lambda program, value: _power(program, value, 0.5), takes_complex=True),
         "sub": primitive(lambda program, a, b, alpha=1: add(program, a, b, -alpha), takes_complex=True),
-        "sum": primitive(_sum, takes_complex=True),
+        "sum": primitive(total, takes_complex=True),
         "where": primitive(_where),
     }
 )

@@ -1,4 +1,7 @@
-"""Rules that lead into complex numbers and out of them."""
+"""Rules that lead into complex numbers and out of them.
+
+A backward pass carries the conjugates of torch's gradients, so that the adjoints of real steps hold as they are.
+"""
 
 from typing import Any
 
@@ -7,17 +10,22 @@ from torch import Tensor
 
 from lightning_inputgrad.ops import _written_out
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import REAL, Program, Value
 from lightning_inputgrad.ops._forward.rules.registry import composite, primitive, register
-from lightning_inputgrad.ops._forward.values import Value
 
 
 def _parts(program: Program, value: Value) -> Value:
-    return program.add(steps.ToParts(), [value], (*value.shape, 2), value.axis)
+    step = steps.LinearMap(
+        lambda jet: torch.view_as_real(jet).clone(),
+        lambda gradient, _: torch.complex(gradient[..., 0], -gradient[..., 1]),
+        dtype=REAL[value.dtype],
+    )
+    return program.add(step, [value], (*value.shape, 2), value.axis)
 
 
 def _conjugate(program: Program, value: Value) -> Value:
-    return program.add(steps.Conjugate(), [value], value.shape, value.axis)
+    step = steps.LinearMap(torch.conj_physical, lambda gradient, _: gradient.conj_physical())
+    return program.add(step, [value], value.shape, value.axis)
 
 
 def _angle(z: Tensor) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_inputgrad.ops import _written_out
 from lightning_inputgrad.ops._forward.rules.registry import composite, register
-from lightning_inputgrad.ops._forward.values import Unsupported
+from lightning_inputgrad.ops._protocol import Unsupported
 
 Dims = list[int] | None
 
@@ -83,6 +83,11 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     result, *statistics = _standardized(x, list(range(-len(shape), 0)), eps)
     return _affine(result, weight, bias), *statistics
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> tuple[Tensor, Tensor]:
+    scale = _written_out.inverse_rms(x, shape, eps)
+    return _affine(x * scale, weight, None), scale
 
 
 def _group_norm(x: Tensor, weight: Any, bias: Any, rows: int, _: int, __: int, groups: int, eps: float) -> tuple:
@@ -172,8 +177,9 @@ register(
     {
         "_prelu_kernel": composite(lambda x, weight: torch.where(x > 0, x, weight * x)),
         "mv": composite(lambda matrix, vector: (matrix * vector).sum(1), takes_complex=True),
-        "_cdist_forward": composite(_written_out.cdist),
-        "_euclidean_dist": composite(_written_out.cdist),
+        "_cdist_forward": composite(lambda x1, x2, p, _: _written_out.cdist(x1, x2, p, "donot_use_mm_for_euclid_dist")),
+        "_euclidean_dist": composite(lambda x1, x2: _written_out.cdist(x1, x2, 2, "use_mm_for_euclid_dist")),
+        "_fused_rms_norm": composite(_rms_norm, is_bounded=True),
         "_log_softmax": composite(_log_softmax, is_bounded=True),
         "_native_batch_norm_legit_no_training": composite(
             lambda x, w, b, mean, var, _, eps: _batch_norm(x, w, b, mean, var, False, 0, eps)

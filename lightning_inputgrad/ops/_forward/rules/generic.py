@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import slopes
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
 from lightning_inputgrad.ops._forward.rules.operands import plain
 from lightning_inputgrad.ops._forward.rules.registry import Rule, register
-from lightning_inputgrad.ops._forward.values import Unsupported, Value
+from lightning_inputgrad.ops._protocol import Unsupported
 
 
 def apply(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import aligned, inner_axis, plain
 from lightning_inputgrad.ops._forward.rules.rearranging import moving
 from lightning_inputgrad.ops._forward.rules.registry import primitive, register
-from lightning_inputgrad.ops._forward.steps import Flags, Gradients, Setting, Trace
-from lightning_inputgrad.ops._forward.values import Unsupported, Value
+from lightning_inputgrad.ops._forward.steps import Flags, Gradients, Saved, Setting
+from lightning_inputgrad.ops._protocol import Unsupported
 
 _ATEN = torch.ops.aten
 
@@ -23,19 +23,23 @@ class Take(steps.Step):
     """``torch.gather``. Its operands are the index and the source."""
 
     axis: int
-    hides = True
+    drops_entries = True
 
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [0]
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         index, source = operands
         return source.gather(self.axis, index.expand(len(source), *index.shape[1:]))
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        return None, gradient.new_zeros(trace.shapes[1]).scatter_add_(
-            self.axis, trace.kept[0].expand_as(gradient), gradient
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        return None, gradient.new_zeros(saved.shapes[1]).scatter_add_(
+            self.axis, saved.kept[0].expand_as(gradient), gradient
         )
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        index, source = operands
+        return source.sum(self.axis, keepdim=True).gather(self.axis, index)
 
 
 @dataclass
@@ -47,14 +51,14 @@ class Lookup(steps.Step):
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return range(len(wanted) - 1)
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         *indices, table = operands
         return _ATEN.index(table, self._indices(indices))
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        indices = self._indices(list(trace.kept.values()))
-        of_table = _ATEN.index_put_(gradient.new_zeros(trace.shapes[-1]), indices, gradient, True)
-        return *[None] * len(trace.kept), of_table
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        indices = self._indices(list(saved.kept.values()))
+        of_table = _ATEN.index_put_(gradient.new_zeros(saved.shapes[-1]), indices, gradient, True)
+        return *[None] * len(saved.kept), of_table
 
     def _indices(self, jets: list[Tensor]) -> list[Tensor | None]:
         return [*[None] * (1 + self.skipped), *(jet[0] for jet in jets)]

@@ -1,28 +1,37 @@
 """Rules for the inverse and the determinant of a matrix at each point, and for what follows from them."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward import jets, steps
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import inner_axis
 from lightning_inputgrad.ops._forward.rules.registry import composite, primitive, register
-from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Gradients, Setting, Trace
+from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Gradients, Saved, Setting
 from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
-from lightning_inputgrad.ops._forward.values import Value
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b`` in full precision. Torch's own solvers never round to TF32, whatever the user has allowed."""
+    if a.dtype == torch.float32 and torch_private.rounds_products(a.device):
+        return (a.double() @ b.double()).float()
+    return a @ b
 
 
 def _inverse(streams: Streams, a: Tensor, highest: int) -> Tensor:
     """The jet of ``B = inv(A)`` up to that order. Each derivative of ``A B = I`` gives the next one of ``B``."""
     first = torch.linalg.inv_ex(a[0])[0]
     slopes = streams.orders.count(1) if highest else 0
-    parts = [first, *-(first @ a[1 : 1 + slopes] @ first)]
+    parts = [first, *-_product(_product(first, a[1 : 1 + slopes]), first)]
     for terms, order in zip(streams.leibniz[len(parts) :], streams.orders[len(parts) :], strict=True):
         if order <= highest:
-            parts.append(-first @ sum(weight * a[left] @ parts[right] for weight, left, right in terms if left))
+            products = [weight * _product(a[left], parts[right]) for weight, left, right in terms if left]
+            parts.append(-_product(first, reduce(torch.add, products)))
     return torch.stack(parts)
 
 
@@ -34,15 +43,18 @@ class Inverse(steps.Nonlinear):
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [RESULT]
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         streams = _streams_of(setting, operands[0])
         return _inverse(streams, operands[0], streams.order)
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         # dB = -B dA B, as a product of jets.
-        for multiply in (lambda part, b: b.mT @ part, lambda part, b: part @ b.mT):
-            gradient = jets.product_adjoint(setting.streams, multiply, gradient, trace.kept[RESULT])
+        for multiply in (lambda part, b: _product(b.mT, part), lambda part, b: _product(part, b.mT)):
+            gradient = jets.product_adjoint(setting.streams, multiply, gradient, saved.kept[RESULT])
         return [gradient.neg_()]
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        return operands[0].sum((-2, -1), keepdim=True).expand_as(operands[0])
 
 
 class LogDeterminant(steps.Nonlinear):
@@ -51,7 +63,7 @@ class LogDeterminant(steps.Nonlinear):
     def keeps(self, wanted: Flags) -> Sequence[int]:
         return [0]
 
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         (a,) = operands
         streams = _streams_of(setting, a)
         transposed = _inverse(streams, a, max(streams.order - 1, 0)).mT
@@ -63,10 +75,13 @@ class LogDeterminant(steps.Nonlinear):
                 products[stream - 1].addcmul_(transposed[left], a[right], value=weight * share)
         return torch.cat([torch.linalg.slogdet(a[:1])[1], products.sum((-2, -1))])
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         streams = _streams_of(setting, gradient)
-        transposed = _inverse(streams, trace.kept[0], streams.order).mT
+        transposed = _inverse(streams, saved.kept[0], streams.order).mT
         return [jets.product_adjoint(streams, torch.mul, gradient[..., None, None], transposed)]
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        return operands[0].sum((-2, -1))
 
 
 def _check_matrices(program: Program, matrices: Value) -> None:
@@ -109,7 +124,11 @@ def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) 
     if b.ndim == 1 or b.shape == a.shape[:-1]:  # torch's rule for telling vectors from matrices
         result = (inverse * b.unsqueeze(-2)).sum(-1)
     else:
-        result = inverse @ b if left else b @ inverse
+        first, second = (inverse, b) if left else (b, inverse)
+        if torch_private.rounds_products(a.device):
+            result = (first.unsqueeze(-1) * second.unsqueeze(-3)).sum(-2)
+        else:
+            result = first @ second
     return result, *_factors(a, a.shape), _unused(a, a.shape[:-2], torch.int32)
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program
-from lightning_inputgrad.ops._forward.values import COMPLEX, Shape, Unsupported, Value
+from lightning_inputgrad.ops._forward.program import COMPLEX, Program, Value
+from lightning_inputgrad.ops._protocol import Shape, Unsupported
 
 Operand = Value | Tensor | complex
 
@@ -27,7 +27,9 @@ def with_rows_open(shape: Sequence[int], axis: int | None) -> Shape:
 def reshaped(program: Program, value: Value, shape: Sequence[int], axis: int | None, laps: int | None = None) -> Value:
     if tuple(shape) == value.shape and axis == value.axis:
         return value
-    return program.add(steps.Reshape(with_rows_open(shape, axis)), [value], tuple(shape), axis, laps)
+    open_shape = with_rows_open(shape, axis)
+    step = steps.LinearMap(lambda jet: jet.reshape(len(jet), *open_shape), Tensor.reshape, is_view=True)
+    return program.add(step, [value], tuple(shape), axis, laps)
 
 
 def laps_of(operands: Sequence[Any]) -> int:
@@ -85,7 +87,9 @@ def as_float(program: Program, value: Value) -> Value:
 def as_complex(program: Program, value: Value) -> Value:
     if value.dtype.is_complex:
         return value
-    return program.add(steps.ToComplex(), [as_float(program, value)], value.shape, value.axis)
+    dtype = COMPLEX[program.dtype]
+    step = steps.LinearMap(lambda jet: jet.to(dtype), lambda gradient, _: gradient.real.contiguous(), dtype=dtype)
+    return program.add(step, [as_float(program, value)], value.shape, value.axis)
 
 
 def promoted(program: Program, values: Sequence[Value]) -> list[Value]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
     aligned,
@@ -23,7 +23,7 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     with_same_streams,
 )
 from lightning_inputgrad.ops._forward.rules.registry import primitive, register
-from lightning_inputgrad.ops._forward.values import Unsupported, Value
+from lightning_inputgrad.ops._protocol import Unsupported
 
 _ATEN = torch.ops.aten
 
@@ -72,7 +72,10 @@ def _rows(value: Value) -> int:
 def _permute(program: Program, value: Value, dims: Sequence[int]) -> Value:
     dims = [dim % len(dims) for dim in dims]
     shape = tuple(value.shape[dim] for dim in dims)
-    return program.add(steps.Permute([0, *(dim + 1 for dim in dims)]), [value], shape, dims.index(_rows(value)))
+    axes = [0, *(dim + 1 for dim in dims)]
+    inverse = [axes.index(axis) for axis in range(len(axes))]
+    step = steps.LinearMap(lambda jet: jet.permute(axes), lambda gradient, _: gradient.permute(inverse), is_view=True)
+    return program.add(step, [value], shape, dims.index(_rows(value)))
 
 
 def _transpose(program: Program, value: Value, one: int = 0, other: int = -1) -> Value:
@@ -89,29 +92,38 @@ def expand(program: Program, value: Value, shape: Sequence[int], implicit: bool 
         raise Unsupported("it broadcasts across rows")
     if shape == value.shape:
         return value
-    return program.add(steps.Expand(with_rows_open(shape, value.axis)), [value], shape, value.axis)
+    open_shape = with_rows_open(shape, value.axis)
+    step = steps.LinearMap(
+        lambda jet: jet.expand(-1, *open_shape).clone(memory_format=torch.contiguous_format), Tensor.sum_to_size
+    )
+    return program.add(step, [value], shape, value.axis)
 
 
-def _slice(program: Program, value: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
+def sliced(program: Program, value: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
     kept = range(value.shape[dim])[start:end:step]
     if len(kept) == value.shape[dim]:
         return value
     dim = inner_axis(value, dim)
     index = (slice(None),) * (dim + 1) + (slice(kept.start, kept.stop, step),)
-    return program.add(
-        steps.Slice(index), [value], (*value.shape[:dim], len(kept), *value.shape[dim + 1 :]), value.axis
-    )
+
+    def adjoint(gradient: Tensor, shape: torch.Size) -> Tensor:
+        whole = gradient.new_zeros(shape)
+        whole[index] = gradient
+        return whole
+
+    picking = steps.LinearMap(lambda jet: jet[index].clone(), adjoint, drops_entries=True)
+    return program.add(picking, [value], (*value.shape[:dim], len(kept), *value.shape[dim + 1 :]), value.axis)
 
 
 def _select(program: Program, value: Value, dim: int, index: int) -> Value:
     dim, index = inner_axis(value, dim), index % value.shape[dim]
     shape = value.shape[:dim] + value.shape[dim + 1 :]
-    return reshaped(program, _slice(program, value, dim, index, index + 1), shape, _rows(value) - (dim < _rows(value)))
+    return reshaped(program, sliced(program, value, dim, index, index + 1), shape, _rows(value) - (dim < _rows(value)))
 
 
 def _split(program: Program, value: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
     sizes = [sizes] * math.ceil(value.shape[dim] / sizes) if isinstance(sizes, int) else sizes
-    return [_slice(program, value, dim, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [sliced(program, value, dim, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def join(program: Program, operands: Sequence[Value | Tensor], dim: int = 0) -> Value:
@@ -139,7 +151,13 @@ def _copy(program: Program, target: Value, source: Operand, non_blocking: bool =
 
 def gather(program: Program, flat: Value, index: Tensor) -> Value:
     """The entries ``index``, of any shape, of each row of a matrix."""
-    picked = program.add(steps.Gather(index.flatten()), [flat], (flat.shape[0], index.numel()), 0)
+    columns = index.flatten()
+    step = steps.LinearMap(
+        lambda jet: jet.gather(2, columns.to(jet.device).expand(*jet.shape[:2], -1)),
+        lambda gradient, shape: gradient.new_zeros(shape).scatter_add_(2, columns.expand_as(gradient), gradient),
+        drops_entries=True,
+    )
+    picked = program.add(step, [flat], (flat.shape[0], len(columns)), 0)
     return reshaped(program, picked, (flat.shape[0], *index.shape), 0)
 
 
@@ -222,7 +240,7 @@ register(
         "repeat": primitive(_repeat, takes_complex=True),
         "roll": primitive(moving(_ATEN.roll, lambda shifts, dims=(): dims or [0])),
         "select": primitive(_select, takes_complex=True),
-        "slice": primitive(_slice, takes_complex=True),
+        "slice": primitive(sliced, takes_complex=True),
         "split": primitive(_split, returns_list=True, takes_complex=True),
         "split_with_sizes": primitive(_split, returns_list=True, takes_complex=True),
         "squeeze": primitive(_squeeze, takes_complex=True),

@@ -1,7 +1,7 @@
 """Rules for convolution, pooling and running sums."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,33 +9,17 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
-from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.lookups import take
 from lightning_inputgrad.ops._forward.rules.operands import (
     inner_axis,
     reshaped,
 )
 from lightning_inputgrad.ops._forward.rules.registry import primitive, register
-from lightning_inputgrad.ops._forward.steps import Flags, Gradients, Setting, Trace
-from lightning_inputgrad.ops._forward.values import Unsupported, Value
+from lightning_inputgrad.ops._forward.steps import Flags, Gradients, Saved, Setting
+from lightning_inputgrad.ops._protocol import Unsupported
 
 _ATEN = torch.ops.aten
-
-
-@dataclass
-class LinearMap(steps.Step):
-    """A fixed linear function that treats the entries of its first axis alike, so the streams can join that axis."""
-
-    function: Callable[[Tensor], Tensor]
-    # Takes the gradient of the result, and a tensor in the shape of the operand.
-    adjoint: Callable[[Tensor, Tensor], Tensor]
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
-        return self.function(operands[0].flatten(0, 1)).unflatten(0, operands[0].shape[:2])
-
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
-        like = gradient.new_empty(trace.shapes[0]).flatten(0, 1)
-        return [self.adjoint(gradient.flatten(0, 1).contiguous(), like).reshape(trace.shapes[0])]
 
 
 @dataclass
@@ -45,23 +29,20 @@ class Convolution(steps.Product):
     # From `stride` to `groups`, as ATen takes them.
     options: tuple
 
-    def mixes_orders(self, position: int, degrees: Sequence[float]) -> bool:
-        return position == 1 and degrees[0] > 0
-
-    def forward(self, setting: Setting, operands: list[Tensor], spare: Flags) -> Tensor:
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         signal, kernel, *bias = operands
         result = _ATEN.convolution(signal.flatten(0, 1), kernel[0], None, *self.options).unflatten(0, signal.shape[:2])
         if bias:
             result[0].add_(bias[0].view(-1, *[1] * (result.ndim - 3)))
         return result
 
-    def backward(self, setting: Setting, gradient: Tensor, trace: Trace, wanted: Flags) -> Gradients:
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         # A factor that was not kept is needed for its shape only.
-        signal, kernel = (trace.kept[at] if at in trace.kept else gradient.new_zeros(trace.shapes[at]) for at in (0, 1))
+        signal, kernel = (saved.kept[at] if at in saved.kept else gradient.new_zeros(saved.shapes[at]) for at in (0, 1))
         found = _ATEN.convolution_backward(
             gradient.flatten(0, 1), signal.flatten(0, 1), kernel[0], None, *self.options, [*wanted[:2], False]
         )
-        of_factors = [found[at].reshape(trace.shapes[at]) if wanted[at] else None for at in (0, 1)]
+        of_factors = [found[at].reshape(saved.shapes[at]) if wanted[at] else None for at in (0, 1)]
         of_bias = [gradient[0].transpose(0, 1).flatten(1).sum(1)[None] if flag else None for flag in wanted[2:]]
         return *of_factors, *of_bias
 
@@ -85,7 +66,9 @@ def _cumsum(program: Program, value: Value, dim: int, dtype: Any = None) -> Valu
     back = inner_axis(value, dim) - len(value.shape)
     if back == -len(value.shape):
         raise Unsupported("it runs along the first axis")
-    step = LinearMap(lambda jet: jet.cumsum(back), lambda gradient, _: gradient.flip(back).cumsum(back).flip(back))
+    step = steps.LinearMap(
+        lambda jet: jet.cumsum(back), lambda gradient, _: gradient.flip(back).cumsum(back).flip(back)
+    )
     return program.add(step, [value], value.shape, value.axis)
 
 
@@ -95,8 +78,17 @@ def _averaging(name: str, is_adaptive: bool = False) -> Callable[..., Value]:
     def rule(program: Program, value: Value, *options: Any) -> Value:
         # ATen's adjoint has no defaults: stride, padding, ceil_mode, count_include_pad and divisor_override.
         all_options = () if is_adaptive else (*options, *([], [0], False, True, None)[len(options) - 1 :])
-        step = LinearMap(lambda jet: pool(jet, *options), lambda gradient, like: adjoint(gradient, like, *all_options))
-        return program.add(step, [value], _shape_after(step.function, value), 0)
+
+        # The streams join the first axis, whose entries a pool treats alike.
+        def function(jet: Tensor) -> Tensor:
+            return pool(jet.flatten(0, 1), *options).unflatten(0, jet.shape[:2])
+
+        def transposed(gradient: Tensor, shape: torch.Size) -> Tensor:
+            like = gradient.new_empty(shape).flatten(0, 1)
+            return adjoint(gradient.flatten(0, 1).contiguous(), like, *all_options).reshape(shape)
+
+        shape = _shape_after(lambda like: pool(like, *options), value)
+        return program.add(steps.LinearMap(function, transposed), [value], shape, 0)
 
     return rule
 

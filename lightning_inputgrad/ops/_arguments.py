@@ -11,6 +11,11 @@ from lightning_inputgrad.ops._protocol import Index
 
 Dims = int | Sequence[int] | None
 Indices = tuple[Index, ...]
+Names = str | Sequence[str] | None
+
+# Each order doubles the time and the memory, at the least.
+HIGHEST_ORDER = 12
+MOST_PROBES = 10_000
 
 
 def check_floating(name: str, value: object, may_be_complex: bool = False) -> None:
@@ -57,39 +62,76 @@ def check_probes(probes: object) -> None:
         raise ValueError(
             f"Expected `probes` to be a positive number, a tensor of vectors, or None, but got {probes!r}."
         )
+    if int(probes) > MOST_PROBES:
+        raise ValueError(
+            f"Expected at most {MOST_PROBES} `probes`, but got {probes}. Leave `probes` out for the exact result, "
+            "which takes one pass for each column."
+        )
 
 
-def parse_wanted(wanted: Iterable[Any], names: str | Sequence[str] | None, width: int) -> Indices:
+def parse_wanted_or_order(wanted: int | Iterable[Any], names: Names, width: int) -> int | Indices:
+    if not isinstance(wanted, int):
+        return parse_wanted(wanted, names, width)
+    if isinstance(wanted, bool) or wanted < 0:
+        raise ValueError(f"Expected `wanted` to be an order from 0 on, or a list of derivatives, but got {wanted}.")
+    _check_order(wanted)
+    if names is not None:
+        _check_names(names, width)
+    return wanted
+
+
+def parse_wanted(wanted: Iterable[Any], names: Names, width: int) -> Indices:
     """Each entry as sorted columns."""
     entries = tuple(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else ()
     if not entries:
         raise ValueError(f"Expected `wanted` to be a list such as [(), (0, 0)] or ['', 'xx'], but got {wanted!r}.")
-    if names is not None and (len(set(names)) != len(names) or list(map(len, names)) != [1] * width):
-        raise ValueError(f"Expected `names` to be {width} distinct letters, one for each column, but got {names!r}.")
-    return tuple([tuple(sorted(_parse_entry(entry, names, width))) for entry in entries])
+    if names is not None:
+        _check_names(names, width)
+    indices = tuple([tuple(sorted(_parse_entry(entry, names, width))) for entry in entries])
+    _check_order(max(map(len, indices)))
+    return indices
 
 
-def _parse_entry(entry: Any, names: str | Sequence[str] | None, width: int) -> list[int]:
-    if isinstance(entry, str):
-        if names is None:
-            raise ValueError(
-                f"`wanted` holds the string {entry!r}. Pass `names`, such as names='xt', to spell columns."
-            )
-        for letter in entry:
-            if letter not in names:
-                raise ValueError(f"`wanted` holds {entry!r}, but {letter!r} is not among the names {names!r}.")
-        return list(map(names.index, entry))
-    message = (
+def _check_order(order: int) -> None:
+    if order > HIGHEST_ORDER:
+        raise ValueError(f"Expected derivatives of an order of at most {HIGHEST_ORDER}, but got one of order {order}.")
+
+
+def _check_names(names: Any, width: int) -> None:
+    are_words = isinstance(names, (list, tuple)) and all(isinstance(name, str) and name for name in names)
+    if not (are_words or isinstance(names, str)) or not len(set(names)) == len(names) == width:
+        raise ValueError(
+            f"Expected `names` to be {width} distinct letters or words, one for each column, but got {names!r}."
+        )
+
+
+def _parse_entry(entry: Any, names: Names, width: int) -> list[int]:
+    if isinstance(entry, str) and names is not None and not isinstance(names, str) and entry in names:
+        entry = (entry,)  # a single word, and not its letters
+    try:
+        return [_parse_column(column, entry, names, width) for column in entry]
+    except TypeError:
+        raise TypeError(_expected_columns(entry, width)) from None
+
+
+def _parse_column(column: Any, entry: Any, names: Names, width: int) -> int:
+    if not isinstance(column, str):
+        if not -width <= operator.index(column) < width:
+            raise ValueError(_expected_columns(entry, width))
+        return operator.index(column) % width
+    if names is None:
+        raise ValueError(f"`wanted` holds {entry!r}. Pass `names`, such as names='xt', to spell columns.")
+    if column not in list(names):
+        advice = " Words go in a tuple, such as ('spot', 'vol')." if max(map(len, names)) > 1 else ""
+        raise ValueError(f"`wanted` holds {entry!r}, but {column!r} is not among the names {names!r}.{advice}")
+    return names.index(column)
+
+
+def _expected_columns(entry: Any, width: int) -> str:
+    return (
         f"Expected each entry of `wanted` to be a tuple of columns of `x`, from 0 to {width - 1}, but got {entry!r}. "
         "A first derivative is written (0,)."
     )
-    try:
-        columns = list(map(operator.index, entry))
-    except TypeError:
-        raise TypeError(message) from None
-    if not all(-width <= column < width for column in columns):
-        raise ValueError(message)
-    return [column % width for column in columns]
 
 
 def parse_dims(dims: Dims, width: int) -> list[int]:

@@ -1,0 +1,290 @@
+"""The choice between nested autograd, a replay in torch operations and the compiled kernel.
+
+All give the same answer up to rounding. The choice depends on shapes and on counts of calls alone, so that a program
+repeats bit for bit.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils.containers import tensors_in
+from lightning_inputgrad._utils.graph import is_recording, without_autocast
+from lightning_inputgrad._utils.patching import SharedSetting
+from lightning_inputgrad.ops._arguments import Indices, check_flags, check_function
+from lightning_inputgrad.ops._forward import replay, tape
+from lightning_inputgrad.ops._forward.engine import ForwardPass
+from lightning_inputgrad.ops._forward.kernel import backend, trace
+from lightning_inputgrad.ops._forward.kernel.library import load
+from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.recorder import PLAIN_TYPES, Effects, Recording
+from lightning_inputgrad.ops._forward.streams import closure
+from lightning_inputgrad.ops._history import history_of, modules_of
+from lightning_inputgrad.ops._points import Points
+from lightning_inputgrad.ops._protocol import Engine, Singular, Unsupported
+from lightning_inputgrad.ops._reverse.autograd import ReversePass, backward_passes
+from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
+
+_log = logging.getLogger("lightning_inputgrad.ops")
+T = TypeVar("T")
+Function = Callable[..., Any]
+_AUTOGRAD_IS_QUICKER = "It is quicker for so few outputs or points"
+
+HIGHEST_FORWARD_ORDER = 4
+# A function is taken to be in a loop after this many calls. Only then is it worth a wait for the compiler.
+CALLS_BEFORE_LOOP = 2
+# Points times streams. Below this, a call does not try the tape. A loop tries at a tenth of it, and remembers.
+LEAST_TAPE_WORK = 6000
+# Each further output costs autograd passes of its own, whose overhead is worth this many points.
+_OVERHEAD_POINTS = 200
+# Wider layers belong to torch's own products, whose blocks fit the caches of each CPU.
+_WIDEST_IN_KERNEL = 256
+
+
+class _Prices(NamedTuple):
+    """What an engine pays, in multiply-adds of a matrix product. ``benchmarks/engines.py`` checks the choices."""
+
+    # For each number that a step writes, in each pass or stream.
+    entry: float
+    # For each step, whatever its size: once, and in each pass or stream.
+    step: float
+    step_in_pass: float
+    # For each weight of a layer, whatever the number of points: once, and in each pass.
+    weight: float = 0
+    weight_in_pass: float = 0
+
+
+_AUTOGRAD = _Prices(40, 600_000, 500_000, weight_in_pass=12)
+_KERNEL = _Prices(7, 1_300_000, 20_000, weight=110)
+_TRACED_REPLAY = _Prices(40, 4_200_000, 30_000, weight=15)
+_TAPED_REPLAY = _Prices(40, 8_000_000, 30_000, weight=45)
+# The forward path needs far less memory. So from these sizes of autograd's graph on, its work counts more. That is
+# fair to the time too, since a graph of that size is laid into fresh pages in each call.
+_LARGE_GRAPH_BYTES, _LARGE_GRAPH_FACTOR = 2**25, 1.1
+_HUGE_GRAPH_BYTES, _HUGE_GRAPH_FACTOR = 2**28, 1.5
+
+
+class Cost(NamedTuple):
+    """The work of a call, in passes through ``fn``."""
+
+    streams: int
+    # Autograd runs `fn` once, and then this many passes for each output column, or for all if not `per_output`.
+    backward_passes: int
+    per_output: bool = True
+    # Whether the tensors that `fn` returns count as the columns of one.
+    joins_members: bool = True
+    # Why the forward path is out of the question.
+    obstacle: str | None = None
+
+
+@lru_cache(256)
+def cost_of(indices: Indices) -> Cost:
+    # Each level of nesting doubles the graph that autograd walks.
+    passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
+    order = max(map(len, indices))
+    if not 0 < order <= HIGHEST_FORWARD_ORDER:
+        return Cost(0, passes, obstacle=f"Only orders from 1 to {HIGHEST_FORWARD_ORDER} are carried forward")
+    return Cost(len(closure(indices)), passes)
+
+
+def run(
+    fn: Function, points: Points, operator: Callable[[Engine], T], cost: Cost, create_graph: bool | None, fused: bool
+) -> T:
+    """Call ``operator`` with a ``ForwardPass`` if that can follow ``fn`` and pays, or else with a ``ReversePass``."""
+    call = Call(fn, points, cost, create_graph, fused)
+    with torch.inference_mode(False):  # which also turns grad mode on
+        x = points.matrix(points.tensors)
+        result = call.forward(fn, x, operator)
+        return call.reverse(x, operator) if result is None else result
+
+
+# Neither compiled code nor fused attention has a second derivative. Torch has stances from 2.6 on.
+UNCOMPILED = SharedSetting(partial(getattr(torch.compiler, "set_stance", nullcontext), "force_eager"))
+MATH_ATTENTION = SharedSetting(partial(sdpa_kernel, SDPBackend.MATH))
+
+
+class _Nesting(threading.local):
+    """How many functions of operators this thread is inside."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+_nesting = _Nesting()
+
+
+class Call:
+    """One call of an operator. Its methods need grad mode on."""
+
+    def __init__(self, fn: Function, points: Points, cost: Cost, create_graph: bool | None, fused: bool) -> None:
+        check_function(fn)
+        check_flags(create_graph, fused)
+        self._fn, self._points, self._cost, self._fused = fn, points, cost, fused
+        self._allow_graph = is_recording() if create_graph is None else create_graph
+        # One point cannot show that it would depend on others.
+        self._history = history_of(fn, (len(points.leading), points.width, points.count > 1))
+        self._effects: Effects | None = None
+
+    def forward(self, fn: Function, x: Tensor, operator: Callable[[ForwardPass], T]) -> T | None:
+        """The operator on the forward path, or ``None`` if that cannot follow ``fn`` or would not pay."""
+        reason = self._obstacle(x)
+        for record in self._recorders(x) if reason is None else ():
+            kind = record, self._cost, self._allow_graph, self._points.count.bit_length()
+            backoff = self._history.backoffs[kind]
+            if backoff.is_due():
+                try:
+                    result = operator(self._forward_pass(self._record(record, fn, x), x))
+                except Singular as error:  # which says nothing about the next call
+                    self.undo_recording()
+                    reason = str(error)
+                    break
+                except Unsupported as error:
+                    self.undo_recording()
+                    backoff.note_failure(str(error))
+                else:
+                    backoff.note_success()
+                    return result
+            if (reason := backoff.reason) == _AUTOGRAD_IS_QUICKER:
+                break
+            if record is trace.trace:
+                _log.debug("Not using the kernel. %s.", reason)
+        _log.debug("Using autograd. %s.", reason or "There are too few points to repay recording `fn`")
+        return None
+
+    def undo_recording(self) -> None:
+        """Call before ``fn`` runs again."""
+        if self._effects is not None:
+            self._effects.undo()
+        self._history.is_pure = False
+
+    def reverse(self, x: Tensor, operator: Callable[[Engine], T]) -> T:
+        if torch_private.is_in_torch_func():
+            raise RuntimeError(
+                "The operators cannot run inside a `torch.func` transform such as `vmap` or `grad`. They take all "
+                "points at once, and their results have an ordinary graph, so call them outside it. Or use "
+                "`torch.func.jacfwd` and `torch.func.hessian` inside it."
+            )
+        history, points = self._history, self._points
+        # The probes of an outer call cover the inner ones.
+        is_probed = not _nesting.depth and len(x) > 0 and history.is_probe_due()
+        with _nesting, UNCOMPILED, MATH_ATTENTION, torch_private.past_fabrics_guard():
+            engine = ReversePass(partial(points.call, self._fn), x, self._allow_graph, history.stored_slopes)
+            history.outputs = math.prod(points.output_shape)
+            with without_autocast(x.device):
+                result = operator(engine)
+                if is_probed:  # after the operator, because a custom function may allow only one backward pass
+                    try:
+                        engine.check_independence()
+                    except ValueError:
+                        history.may_couple = True
+                        raise
+                    if found := engine.find_stored_slopes() - history.stored_slopes:
+                        history.stored_slopes |= found
+                        result = operator(engine)
+        return result
+
+    def plain(self, arguments: Sequence[Tensor]) -> Any:
+        """``fn`` itself, for autograd to differentiate later."""
+        with UNCOMPILED, MATH_ATTENTION, SafeKernels():
+            result = self._fn(*arguments)
+        entries = sum(tensor.numel() for tensor in tensors_in(result) if tensor.requires_grad)
+        self._history.outputs = max(entries // max(self._points.count, 1), 1)
+        return result
+
+    def _recorders(self, x: Tensor) -> list[Callable[..., Recording]]:
+        """Those that are worth a try, the quickest first."""
+        history, cost, count = self._history, self._cost, self._points.count
+        history.calls += 1
+        is_loop = history.calls > CALLS_BEFORE_LOOP
+        # `fused` says that the user will wait for a compiler.
+        recorders: list[Callable[..., Recording]] = [trace.trace] if x.is_cpu and (is_loop or self._fused) else []
+        further_outputs = history.outputs - 1 if cost.per_output else 0
+        work = (count + further_outputs * (count + _OVERHEAD_POINTS)) * cost.streams
+        if work * (10 if is_loop else 1) >= LEAST_TAPE_WORK:
+            recorders.append(tape.record)
+        return recorders
+
+    def _obstacle(self, x: Tensor) -> str | None:
+        if self._cost.obstacle:
+            return self._cost.obstacle
+        if not self._points.count:
+            return "There are no points"
+        if _nesting.depth or torch_private.is_transformed():
+            return "The result is about to be differentiated or transformed"
+        if type(x) not in PLAIN_TYPES:
+            return "`x` is a tensor subclass"
+        if x.dtype not in (torch.float32, torch.float64):
+            return "Higher derivatives would leave the range of half precision"
+        if isinstance(self._fn, DistributedDataParallel):
+            return "Each call of a DDP wrapper is a collective"
+        return None
+
+    def _forward_pass(self, recording: Recording, x: Tensor) -> ForwardPass:
+        program, count = recording.program, self._points.count
+        trains = self._allow_graph and program.trains
+        with_graph = trains or (self._allow_graph and x.requires_grad)
+        autograd = _autograd_work(program, self._cost, count, trains)
+        if _kernel_pays(program, self._cost, count, autograd) and (library := load(x.dtype)):
+            kernel = partial(backend.Kernel, library, cast(trace.TracedProgram, program))
+            return ForwardPass(recording, x, with_graph, kernel, backend.MOST_DIRECTIONS)
+        if not _replay_pays(program, self._cost, count, autograd):
+            raise Unsupported(_AUTOGRAD_IS_QUICKER)
+        if program.may_couple_points():
+            self._history.may_couple = True
+            raise Unsupported("The points may depend on each other")
+        replayed = partial(replay.Replay, program, points=count, fused=self._fused)
+        return ForwardPass(recording, x, with_graph, replayed, replay.most_directions(program, count))
+
+    def _record(self, record: Callable[..., Recording], fn: Function, x: Tensor) -> Recording:
+        history = self._history
+        self._effects = Effects(x.device)
+        if not history.is_pure:
+            self._effects.watch_python(modules_of(self._fn))
+        with _nesting, UNCOMPILED, nullcontext() if record is trace.trace else MATH_ATTENTION:
+            recording = record(
+                partial(self._points.members, fn), self._points, x, self._cost.joins_members, self._effects
+            )
+        history.is_pure = history.is_pure or not self._effects.has_changed_python()
+        history.outputs = recording.program.size.outputs
+        return recording
+
+
+def _kernel_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
+    fits = isinstance(program, trace.TracedProgram) and program.size.widest <= _WIDEST_IN_KERNEL
+    return fits and _work(_KERNEL, program, cost.streams, points) < autograd
+
+
+def _replay_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
+    prices = _TRACED_REPLAY if isinstance(program, trace.TracedProgram) else _TAPED_REPLAY
+    return _work(prices, program, cost.streams, points) < autograd
+
+
+def _autograd_work(program: Program, cost: Cost, points: int, trains: bool) -> float:
+    passes = 1 + cost.backward_passes * (program.size.outputs if cost.per_output else 1)
+    work = _work(_AUTOGRAD, program, passes, points)
+    graph_bytes = passes * points * program.size.entries * program.dtype.itemsize
+    if graph_bytes >= _HUGE_GRAPH_BYTES and not trains:
+        return work * _HUGE_GRAPH_FACTOR
+    return work * _LARGE_GRAPH_FACTOR if graph_bytes >= _LARGE_GRAPH_BYTES else work
+
+
+def _work(prices: _Prices, program: Program, passes: int, points: int) -> float:
+    multiply_adds, entries, steps, *_ = program.size
+    for_points = points * (multiply_adds + prices.entry * entries)
+    in_pass = for_points + prices.step_in_pass * steps + prices.weight_in_pass * multiply_adds
+    return prices.step * steps + prices.weight * multiply_adds + passes * in_pass
