@@ -240,8 +240,11 @@ class Call:
         with_graph = trains or (self._allow_graph and x.requires_grad)
         autograd = _autograd_work(program, self._cost, count, trains)
         if _kernel_pays(program, self._cost, count, autograd) and (library := load(x.dtype)):
-            kernel = partial(backend.Kernel, library, cast(trace.TracedProgram, program))
-            return ForwardPass(recording, x, with_graph, kernel, backend.MOST_DIRECTIONS)
+            # A kernel without threads competes with all of torch's, of which about half pay off.
+            handicap = 1 if library.has_threads else torch.get_num_threads() // 2
+            if handicap <= 1 or _kernel_pays(program, self._cost, count * handicap, autograd):
+                kernel = partial(backend.Kernel, library, cast(trace.TracedProgram, program))
+                return ForwardPass(recording, x, with_graph, kernel, backend.MOST_DIRECTIONS)
         if not _replay_pays(program, self._cost, count, autograd):
             raise Unsupported(_AUTOGRAD_IS_QUICKER)
         if program.may_couple_points():

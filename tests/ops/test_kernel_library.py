@@ -87,6 +87,8 @@ def _laplacian_on_two_threads():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_can_use_threads_too():
+    if not library.load(torch.float64).has_threads:
+        pytest.skip("not run: needs GCC on Linux")
     expected = _laplacian_on_two_threads()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(_laplacian_on_two_threads).get(60) == expected

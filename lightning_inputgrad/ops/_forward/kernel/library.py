@@ -50,8 +50,9 @@ def load(dtype: torch.dtype) -> Library | None:
         _say_what_is_lost("none was found")
         return None
     command = [path, *compiler[1:], *_FLAGS, *_instruction_set(), f"-DREAL={_REALS[dtype]}"]
-    # On Linux the kernel shares torch's OpenMP threads. Elsewhere a second OpenMP would clash with torch's.
-    for options in (["-fopenmp"], []) if sys.platform == "linux" else ([],):
+    # With GCC on Linux the kernel shares torch's OpenMP threads. Any other OpenMP would clash with torch's.
+    shares_threads = sys.platform == "linux" and "clang" not in Path(path).resolve().name
+    for options in (["-fopenmp"], []) if shares_threads else ([],):
         try:
             return _built([*command, *options])
         except (OSError, subprocess.SubprocessError) as error:

@@ -274,7 +274,9 @@ class Worker {
             _Pragma("GCC unroll 2") for (int row = 0, width = op.width; row < width; ++row) {
                 UNROLL for (int v = 0; v < ROW_VECTORS; ++v) {
                     Vector sum = start(row, v);
-                    UNROLL for (int t = 0; t < COUNT; ++t) sum += weight[t] * left[t][row].vectors[v] * right[t][row].vectors[v];
+                    UNROLL for (int t = 0; t < COUNT; ++t) {
+                        sum += weight[t] * left[t][row].vectors[v] * right[t][row].vectors[v];
+                    }
                     result[row].vectors[v] = sum;
                 }
             }
@@ -384,7 +386,8 @@ class Worker {
                     square[line] = rows[smaller(part * LANES + line, count - 1)].vectors[v];
                 }
                 transpose(square);
-                UNROLL for (int line = 0; line < LANES; ++line) transposed[v * LANES + line].vectors[part] = square[line];
+                Row* target = transposed + v * LANES;
+                UNROLL for (int line = 0; line < LANES; ++line) target[line].vectors[part] = square[line];
             }
         }
     }
@@ -396,7 +399,8 @@ class Worker {
                 constexpr int COUNT = decltype(constant)::value;
                 Vector sums[COUNT][VECTORS] = {};
                 for (int stream = 0; stream < streams; ++stream) {
-                    add_products<TILE, 1>(sums, reinterpret_cast<const Real*>(lefts[stream] + first), rights[stream], TILE);
+                    const Real* factors = reinterpret_cast<const Real*>(lefts[stream] + first);
+                    add_products<TILE, 1>(sums, factors, rights[stream], TILE);
                 }
                 UNROLL for (int i = 0; i < COUNT; ++i) {
                     UNROLL for (int v = 0; v < VECTORS; ++v) result[first + i].vectors[v] += sums[i][v];
@@ -427,7 +431,9 @@ extern "C" bool run(const Plan* plan, Real* const* tensors, Row* workspaces, Row
             }
             is_finite = is_finite && worker.saw_only_finite();
         }
-        for (int part = 0; part < parts; ++part) Worker(tensors, workspaces + part * plan->workspace_rows).run(plan->after);
+        for (int part = 0; part < parts; ++part) {
+            Worker(tensors, workspaces + part * plan->workspace_rows).run(plan->after);
+        }
     }
     return is_finite;
 }
