@@ -3,7 +3,7 @@
     u_t + u u_x = nu u_xx,   u(x, 0) = -sin(pi x),   u(-1, t) = u(1, t) = 0
 
 The residual needs derivatives with respect to (x, t) in validation, test and prediction too. The one line that allows
-it is `strategy=InputGradDDPStrategy(...)`.
+it is `InputGradCallback(...)` among the callbacks.
 """
 
 import argparse
@@ -15,14 +15,12 @@ from typing import NamedTuple
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from matplotlib.figure import Figure
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from lightning_inputgrad import ops
-from lightning_inputgrad.metrics import RelativeL2Error, ResidualNorm
-from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
+from lightning_inputgrad import InputGradCallback, PlotCallback, ops
+from lightning_inputgrad.metrics import Parity, RelativeL2Error, ResidualMap, ResidualNorm
 
 NU = 0.01 / math.pi
 X, T = np.linspace(-1, 1, 256), np.arange(100) / 100
@@ -43,7 +41,7 @@ TINY = [Phase("Adam", 1, 64), Phase("L-BFGS", 1, 64, "64-true")]
 
 
 def exact_solution() -> np.ndarray:
-    """The Cole-Hopf solution on the grid, by Gauss-Hermite quadrature. Used for the test and the plot only."""
+    """The Cole-Hopf solution on the grid, by Gauss-Hermite quadrature. Used for the test only."""
     nodes, weights = np.polynomial.hermite.hermgauss(100)
     y = X[:, None, None] - np.sqrt(4 * NU * T)[None, :, None] * nodes
     kernel = weights * np.exp(-np.cos(np.pi * y) / (2 * np.pi * NU))
@@ -66,6 +64,7 @@ class BurgersPINN(pl.LightningModule):
             nn.init.xavier_normal_(layer.weight, gain=nn.init.calculate_gain("tanh"))
         self.optimizer_name = "Adam"
         self.residual_norm, self.error = ResidualNorm(), RelativeL2Error()
+        self.residual_map, self.solution = ResidualMap(), Parity()
 
     def forward(self, points: Tensor) -> Tensor:
         # This form meets the initial and boundary values whatever the net does.
@@ -93,10 +92,12 @@ class BurgersPINN(pl.LightningModule):
         u, residual = self.solve(batch[0])
         self.error.update(u, batch[1])
         self.residual_norm.update(residual)
+        self.residual_map.update(batch[0], residual)
+        self.solution.update(u, batch[1])
         self.log_dict({"relative_l2_error": self.error, "residual": self.residual_norm})
 
     def predict_step(self, points: Tensor, batch_idx: int) -> Tensor:
-        return torch.cat(self.solve(points), 1)
+        return self(points)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.optimizer_name == "Adam":
@@ -111,14 +112,14 @@ def train(model: BurgersPINN, phases: list[Phase], devices: int, seed: int, out:
     unseen = DataLoader(collocation_points(2 * phases[-1].points + 1, seed + 1000), batch_size=4096)
     for phase in phases:
         model.optimizer_name = phase.optimizer
+        best = ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False)
         trainer = pl.Trainer(
-            # This loss reaches every parameter, so DDP need not look for unused ones.
-            strategy=InputGradDDPStrategy(ordered=True, find_unused_parameters=False),
+            callbacks=[InputGradCallback(ordered=True), PlotCallback(), best],
+            default_root_dir=out,
             accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
             devices=devices,
             max_epochs=phase.epochs,
             precision=phase.precision,
-            callbacks=[ModelCheckpoint(out, "best", monitor="residual", enable_version_counter=False)],
             logger=False,
             enable_model_summary=False,
             enable_progress_bar=False,
@@ -129,22 +130,6 @@ def train(model: BurgersPINN, phases: list[Phase], devices: int, seed: int, out:
         sampler = DistributedSampler(batches, num_replicas=1, rank=0)  # they are split already
         trainer.fit(model, DataLoader(batches, batch_size=None, sampler=sampler), unseen)
     return trainer
-
-
-def plot(u: np.ndarray, residual: np.ndarray, exact: np.ndarray, path: Path) -> None:
-    figure = Figure(figsize=(11, 5.6), layout="constrained")
-    top, bottom = figure.subplots(2, 3)
-    fields = {"Prediction u(x, t)": u, "Error": u - exact, "PDE residual": residual}
-    for axes, (title, field) in zip(top, fields.items(), strict=True):
-        limit = np.quantile(np.abs(field), 0.999)
-        figure.colorbar(axes.pcolormesh(T, X, field, cmap="RdBu_r", vmin=-limit, vmax=limit))
-        axes.set(title=title, xlabel="t", ylabel="x")
-    for axes, column in zip(bottom, (25, 50, 75), strict=True):
-        axes.plot(X, exact[:, column], color="0.7", linewidth=4, label="exact")
-        axes.plot(X, u[:, column], "--", color="C3", label="prediction")
-        axes.set(title=f"t = {T[column]}", xlabel="x", ylabel="u")
-    bottom[0].legend(loc="lower left", fontsize="small")
-    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -159,6 +144,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*(many workers|Grad strides|is not empty|LeafSpec)")
 
     model = BurgersPINN()
+    for finding in ops.check(model, collocation_points(1024, args.seed), ["t", "xx"], names="xt"):
+        print(finding)
     trainer = train(model, args.phases or QUICK, args.devices, args.seed, args.out)
 
     exact = exact_solution()
@@ -168,12 +155,10 @@ def main() -> None:
     predictions = trainer.predict(model, DataLoader(grid, batch_size=4096), ckpt_path="best")
 
     if trainer.is_global_zero:
-        u, residual = torch.cat(predictions).numpy().T.reshape(2, len(X), len(T))
-        np.savez(args.out / "solution.npz", x=X, t=T, u=u)
-        plot(u, residual, exact, args.out / "solution.png")
+        np.savez(args.out / "solution.npz", x=X, t=T, u=torch.cat(predictions).view(len(X), len(T)))
         print(f"Residual (RMS on the grid): {scores['residual']:.2e}")
         print(f"Relative L2 error: {scores['relative_l2_error']:.2e}")
-        print(f"Wrote solution.png and solution.npz to {args.out}")
+        print(f"Wrote solution.npz and plots/ to {args.out}")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,22 @@
-"""Learn energies and forces of Lennard-Jones clusters. `force_field.yaml` configures it and names the strategy.
+"""Learn energies and forces of Lennard-Jones clusters. `force_field.yaml` configures it and names the callbacks.
 
 python examples/force_field.py
 python examples/force_field.py --checkpoint outputs/force_field/final.ckpt --trainer.devices 3  # the same error
 """
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
-from matplotlib.figure import Figure
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanAbsoluteError
+
+from lightning_inputgrad import ops
+from lightning_inputgrad.metrics import Parity
 
 Batch = dict[str, Tensor]
 
@@ -64,14 +67,15 @@ class PairPotential(nn.Module):
         self.register_buffer("centres", torch.linspace(0.9, 2.7, 24))
         self.net = nn.Sequential(nn.Linear(24, 32), nn.SiLU(), nn.Linear(32, 1))
 
-    def pair_energy(self, distance: Tensor) -> Tensor:
-        return self.net(torch.exp(-(((distance[:, None] - self.centres) / 0.15) ** 2)))[:, 0]
+    def energy(self, positions: Tensor, batch: Batch) -> Tensor:
+        first, second = batch["pairs"].T
+        distance = (positions[first] - positions[second]).norm(dim=1, keepdim=True)
+        pairs = self.net(torch.exp(-(((distance - self.centres) / 0.15) ** 2)))[:, 0]
+        return pairs.new_zeros(len(batch["energy"])).index_add(0, batch["owner"][first], pairs)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        positions, (first, second) = batch["positions"], batch["pairs"].T
-        pairs = self.pair_energy((positions[first] - positions[second]).norm(dim=1))
-        energy = pairs.new_zeros(len(batch["energy"])).index_add(0, batch["owner"][first], pairs)
-        (slope,) = torch.autograd.grad(energy.sum(), positions, create_graph=self.training)
+        energy = self.energy(batch["positions"], batch)
+        (slope,) = torch.autograd.grad(energy.sum(), batch["positions"], create_graph=self.training)
         return energy, -slope
 
 
@@ -80,6 +84,7 @@ class ForceField(pl.LightningModule):
         super().__init__()
         self.potential, self.learning_rate = PairPotential(), learning_rate
         self.energy_error, self.force_error = MeanAbsoluteError(), MeanAbsoluteError()
+        self.forces = Parity()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         batch["positions"].requires_grad_()  # in evaluation, `inputs: positions` does this
@@ -90,48 +95,27 @@ class ForceField(pl.LightningModule):
         energy, forces = self.potential(batch)
         self.energy_error.update(energy, batch["energy"])
         self.force_error.update(forces, batch["forces"])
+        self.forces.update(forces, batch["forces"])
         self.log_dict({"energy_mae": self.energy_error, "force_mae": self.force_error}, batch_size=len(energy))
 
     test_step = validation_step
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return torch.stack([batch["forces"], self.potential(batch)[1]], -1).flatten(0, 1)
+        """The highest angular frequency at which each cluster vibrates, for atoms of unit mass."""
+        blocks = ops.hessian(
+            partial(self.potential.energy, batch=batch), batch["positions"], batch=batch["owner"], create_graph=False
+        )
+        return torch.stack([torch.linalg.eigvalsh(block.flatten(2).flatten(0, 1))[-1].sqrt() for block in blocks])
 
     def configure_optimizers(self) -> tuple[list, list]:
         optimizer = torch.optim.Adam(self.parameters(), self.learning_rate)
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
 
 
-def finite_difference_gap(potential: PairPotential, cluster: Batch, step: float = 1e-6) -> float:
-    """The largest difference between a force and the change in energy when one atom moves."""
-    potential, batch = potential.double(), collate([cluster])
-
-    def evaluate(positions: Tensor) -> tuple[Tensor, Tensor]:
-        return potential(batch | {"positions": positions.requires_grad_()})
-
-    positions = cluster["positions"].double()
-    moves = step * torch.eye(positions.numel(), dtype=torch.float64).view(-1, *positions.shape)
-    slopes = torch.cat([evaluate(positions + move)[0] - evaluate(positions - move)[0] for move in moves]) / (2 * step)
-    return (evaluate(positions)[1].flatten() + slopes).abs().max().item()
-
-
-def plot(potential: PairPotential, forces: Tensor, path: Path) -> None:
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    distance = torch.linspace(1.02, 2.5, 200)
-    left.plot(distance, lennard_jones(distance), color="0.7", linewidth=4, label="Lennard-Jones")
-    left.plot(distance, potential.pair_energy(distance).detach(), "--", color="C3", label="learned")
-    left.set(title="Pair potential", xlabel="distance / σ", ylabel="energy / ε")  # noqa: RUF001
-    left.legend()
-    right.axline((0, 0), slope=1, color="0.7", zorder=0)
-    right.scatter(*forces.T, s=4, color="C3")
-    right.set(title="Force components of unseen clusters", xlabel="true", ylabel="predicted")
-    figure.savefig(path, dpi=100)
-
-
 class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--out", default="outputs/force_field")
+        parser.link_arguments("out", "trainer.default_root_dir")
         parser.add_argument("--checkpoint", default="", help="evaluate these weights, and do not train")
 
 
@@ -146,14 +130,15 @@ def main() -> None:
         trainer.fit(model, data)
         trainer.save_checkpoint(out / "final.ckpt", weights_only=True)
     (errors,) = trainer.test(model, data, verbose=False)
-    forces = torch.cat(trainer.predict(model, data))
+    frequencies = torch.cat(trainer.predict(model, data))
 
     if trainer.is_global_zero:
-        out.mkdir(parents=True, exist_ok=True)
-        plot(model.potential, forces, out / "forces.png")
+        cluster = collate(data.splits[2][:1])
+        # The whole cluster is one point.
+        findings = ops.check(partial(model.potential.energy, batch=cluster), cluster["positions"], 1, point_dims=2)
+        print(*findings or ["The forces agree with finite differences."], sep="\n")
         print(f"Energy error: {errors['energy_mae']:.6f}\nForce error: {errors['force_mae']:.6f}")
-        print(f"Gap to finite differences: {finite_difference_gap(model.potential, data.splits[2][0]):.1e}")
-        print(f"Wrote forces.png to {out}")
+        print(f"Mean of the highest frequencies: {frequencies.mean():.4f}\nWrote plots/ to {out}")
 
 
 if __name__ == "__main__":

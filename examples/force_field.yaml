@@ -7,13 +7,15 @@ trainer:
   enable_checkpointing: false
   enable_model_summary: false
   enable_progress_bar: false
-  strategy:
-    class_path: lightning_inputgrad.pytorch_lightning.InputGradDDPStrategy
-    init_args:
-      inputs: positions
-      ordered: true
-      find_unused_parameters: false
-      sync_timeout: "0:05:00"
+  callbacks:
+    - class_path: lightning_inputgrad.InputGradCallback
+      init_args:
+        inputs: positions
+        ordered: true
+        sync_timeout: "0:05:00"
+    - class_path: lightning_inputgrad.PlotCallback
+      init_args:
+        every_n_epochs: 20
 data:
   training_clusters: 256
   unseen_clusters: 101

@@ -14,8 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_inputgrad import gather, ops
-from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
+from lightning_inputgrad import InputGradCallback, gather, ops
 
 HARTREE_FOCK, EXACT = -2.8617, -2.9037
 CHARGE, MOVE, MOVES_IN_A_STEP, BURN_IN_STEPS = 2, 0.35, 5, 30
@@ -127,7 +126,7 @@ def main() -> None:
 
     model = Helium(args.walkers, args.steps, args.seed)
     trainer = pl.Trainer(
-        strategy=InputGradDDPStrategy(find_unused_parameters=False),
+        callbacks=[InputGradCallback()],
         accelerator="cuda" if torch.cuda.device_count() >= args.devices else "cpu",
         devices=args.devices,
         max_epochs=1,

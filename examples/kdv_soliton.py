@@ -17,8 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_inputgrad import gather, ops
-from lightning_inputgrad.pytorch_lightning import InputGradDDPStrategy
+from lightning_inputgrad import InputGradCallback, gather, ops
 
 LOWEST, HIGHEST = torch.tensor([-10.0, 0.0]), torch.tensor([14.0, 4.0])
 X, T = np.linspace(-10, 14, 241), np.linspace(0, 4, 81)
@@ -115,7 +114,7 @@ def main() -> None:
 
     model = KdV(args.iterations)
     trainer = pl.Trainer(
-        strategy=InputGradDDPStrategy(ordered=True, find_unused_parameters=False),
+        callbacks=[InputGradCallback(ordered=True)],
         accelerator="cuda" if torch.cuda.device_count() >= args.devices else "cpu",
         devices=args.devices,
         max_epochs=args.epochs,

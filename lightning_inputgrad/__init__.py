@@ -9,10 +9,11 @@ from lightning_inputgrad._distributed.failures.meetings import RankSyncError
 from lightning_inputgrad._distributed.gathering import gather
 from lightning_inputgrad._evaluation.mode import input_grad_mode
 from lightning_inputgrad._pickles import register_old_modules
+from lightning_inputgrad._plots import PlotCallback
 from lightning_inputgrad._strategy import InputGradStrategyMixin
 from lightning_inputgrad._utils.patching import publish
 
-__all__ = ["InputGradCallback", "InputGradStrategyMixin", "RankSyncError", "gather", "input_grad_mode"]
+__all__ = ["InputGradCallback", "InputGradStrategyMixin", "PlotCallback", "RankSyncError", "gather", "input_grad_mode"]
 publish(__name__)
 register_old_modules()
 

@@ -83,7 +83,7 @@ def test_bad_p(p):
 
 
 def test_totals_stay_on_the_cpu_beside_a_device_without_float64(case, monkeypatch):
-    monkeypatch.setattr(metrics, "_WITHOUT_FLOAT64", ("meta",))
+    monkeypatch.setattr(metrics._errors, "_WITHOUT_FLOAT64", ("meta",))
     metric, reference, data = case
     torch.nn.Sequential(metric).to("meta")
     metric.update(*data)

@@ -7,10 +7,12 @@ are carried forward through ``fn`` by Taylor-mode differentiation, in small chun
 """
 
 from lightning_inputgrad._utils.patching import publish
+from lightning_inputgrad.ops._check import Finding as Finding
+from lightning_inputgrad.ops._check import check
 from lightning_inputgrad.ops._grad import grad
 from lightning_inputgrad.ops._operators import Derivatives as Derivatives
 from lightning_inputgrad.ops._operators import derivatives, divergence, hessian, jacobian, laplacian, partials
 from lightning_inputgrad.ops._taylor import taylor
 
-__all__ = ["derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian", "partials", "taylor"]
-publish(__name__, "Derivatives")
+__all__ = ["check", "derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian", "partials", "taylor"]
+publish(__name__, "Derivatives", "Finding")

@@ -37,6 +37,7 @@ from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 _log = logging.getLogger("lightning_inputgrad.ops")
 T = TypeVar("T")
+Pass = TypeVar("Pass", bound=ReversePass)
 Function = Callable[..., Any]
 _AUTOGRAD_IS_QUICKER = "It is quicker for so few outputs or points"
 
@@ -105,7 +106,10 @@ def run(
     with torch.inference_mode(False):  # which also turns grad mode on
         x = points.matrix(points.tensors)
         result = call.forward(fn, x, operator)
-        return call.reverse(x, operator) if result is None else result
+        if result is None:
+            result = call.reverse(ReversePass, partial(points.call, fn), x, operator)
+            call.history.outputs = math.prod(points.output_shape)
+    return result
 
 
 # Neither compiled code nor fused attention has a second derivative. Torch has stances from 2.6 on.
@@ -137,7 +141,7 @@ class Call:
         self._fn, self._points, self._cost, self._fused = fn, points, cost, fused
         self._allow_graph = is_recording() if create_graph is None else create_graph
         # One point cannot show that it would depend on others.
-        self._history = history_of(fn, (len(points.leading), points.width, points.count > 1))
+        self.history = history_of(fn, (len(points.leading), points.width, points.count > 1))
         self._effects: Effects | None = None
 
     def forward(self, fn: Function, x: Tensor, operator: Callable[[ForwardPass], T]) -> T | None:
@@ -145,7 +149,7 @@ class Call:
         reason = self._obstacle(x)
         for record in self._recorders(x) if reason is None else ():
             kind = record, self._cost, self._allow_graph, self._points.count.bit_length()
-            backoff = self._history.backoffs[kind]
+            backoff = self.history.backoffs[kind]
             if backoff.is_due():
                 try:
                     result = operator(self._forward_pass(self._record(record, fn, x), x))
@@ -170,21 +174,20 @@ class Call:
         """Call before ``fn`` runs again."""
         if self._effects is not None:
             self._effects.undo()
-        self._history.is_pure = False
+        self.history.is_pure = False
 
-    def reverse(self, x: Tensor, operator: Callable[[Engine], T]) -> T:
+    def reverse(self, kind: type[Pass], fn: Callable[[Tensor], Tensor], x: Tensor, operator: Callable[[Pass], T]) -> T:
         if torch_private.is_in_torch_func():
             raise RuntimeError(
                 "The operators cannot run inside a `torch.func` transform such as `vmap` or `grad`. They take all "
                 "points at once, and their results have an ordinary graph, so call them outside it. Or use "
                 "`torch.func.jacfwd` and `torch.func.hessian` inside it."
             )
-        history, points = self._history, self._points
+        history = self.history
         # The probes of an outer call cover the inner ones.
         is_probed = not _nesting.depth and len(x) > 0 and history.is_probe_due()
         with _nesting, UNCOMPILED, MATH_ATTENTION, torch_private.past_fabrics_guard():
-            engine = ReversePass(partial(points.call, self._fn), x, self._allow_graph, history.stored_slopes)
-            history.outputs = math.prod(points.output_shape)
+            engine = kind(fn, x, self._allow_graph, history.stored_slopes)
             with without_autocast(x.device):
                 result = operator(engine)
                 if is_probed:  # after the operator, because a custom function may allow only one backward pass
@@ -203,12 +206,12 @@ class Call:
         with UNCOMPILED, MATH_ATTENTION, SafeKernels():
             result = self._fn(*arguments)
         entries = sum(tensor.numel() for tensor in tensors_in(result) if tensor.requires_grad)
-        self._history.outputs = max(entries // max(self._points.count, 1), 1)
+        self.history.outputs = max(entries // max(self._points.count, 1), 1)
         return result
 
     def _recorders(self, x: Tensor) -> list[Callable[..., Recording]]:
         """Those that are worth a try, the quickest first."""
-        history, cost, count = self._history, self._cost, self._points.count
+        history, cost, count = self.history, self._cost, self._points.count
         history.calls += 1
         is_loop = history.calls > CALLS_BEFORE_LOOP
         # `fused` says that the user will wait for a compiler.
@@ -248,13 +251,13 @@ class Call:
         if not _replay_pays(program, self._cost, count, autograd):
             raise Unsupported(_AUTOGRAD_IS_QUICKER)
         if program.may_couple_points():
-            self._history.may_couple = True
+            self.history.may_couple = True
             raise Unsupported("The points may depend on each other")
         replayed = partial(replay.Replay, program, points=count, fused=self._fused)
         return ForwardPass(recording, x, with_graph, replayed, replay.most_directions(program, count))
 
     def _record(self, record: Callable[..., Recording], fn: Function, x: Tensor) -> Recording:
-        history = self._history
+        history = self.history
         self._effects = Effects(x.device)
         if not history.is_pure:
             self._effects.watch_python(modules_of(self._fn))

@@ -1,15 +1,17 @@
 """The operators on functions of points. In their shapes, ``C`` stands for whatever axes ``fn`` gives each point."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import Dims, Names, check_floating, check_probes, parse_dims, parse_wanted
-from lightning_inputgrad.ops._dispatch import Cost, Function, cost_of, run
+from lightning_inputgrad.ops._dispatch import Call, Cost, Function, cost_of, run
 from lightning_inputgrad.ops._points import Inputs, Points
 from lightning_inputgrad.ops._protocol import Directions, Engine, Shape
+from lightning_inputgrad.ops._reverse.structures import StructurePass, checked_batch, energies
 
 # The streams of a Hessian grow as the square of this.
 _MOST_FORWARD_HESSIAN_COLUMNS = 4
@@ -175,7 +177,7 @@ def divergence(
     return run(fn, points, operator, cost, create_graph, fused)
 
 
-@torch.compiler.disable
+@overload
 def hessian(
     fn: Function,
     x: Inputs,
@@ -184,23 +186,44 @@ def hessian(
     point_dims: int = 1,
     create_graph: bool | None = None,
     fused: bool = False,
-) -> Tensor:
+) -> Tensor: ...
+@overload
+def hessian(fn: Function, x: Tensor, *, batch: Tensor, create_graph: bool | None = None) -> list[Tensor]: ...
+@torch.compiler.disable
+def hessian(
+    fn: Function,
+    x: Inputs,
+    dims: Dims = None,
+    *,
+    batch: Tensor | None = None,
+    point_dims: int = 1,
+    create_graph: bool | None = None,
+    fused: bool = False,
+) -> Tensor | list[Tensor]:
     """All second derivatives of each output.
 
     Args:
         fn: A function or module, in which no point depends on another.
         x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
+        dims: The columns of ``x`` to differentiate by. The default is all.
+        batch: For structures of different sizes, the structure of each atom, ``(atoms,)``. Then ``x`` is
+            ``(atoms, D)``, and ``fn`` returns one number for each structure.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
         fused: Compile the activations of the forward path.
 
     Returns:
-        A tensor of shape ``(..., C, D, D)``, which ends in the axes of one point twice.
+        A tensor of shape ``(..., C, D, D)``, which ends in the axes of one point twice, or with ``dims`` in two axes of
+        columns. With ``batch``, a list with an ``(n, D, n, D)`` tensor for each structure of ``n`` atoms.
 
     Example:
         >>> hessian(lambda p: p[:, :1] * p[:, 1:], torch.ones(1, 2)).tolist()
         [[[[0.0, 1.0], [1.0, 0.0]]]]
     """
+    if batch is not None:
+        if dims is not None or point_dims != 1:
+            raise ValueError(f"Expected no `dims` or `point_dims` with `batch`, but got {dims!r} and {point_dims!r}.")
+        return _block_hessians(fn, x, batch, create_graph)
     points = Points(x, point_dims)
     columns = parse_dims(dims, points.width)
     width, axes = len(columns), 2 * (points.point_shape if dims is None else (len(columns),))
@@ -247,6 +270,13 @@ def partials(
         return tuple(_shaped(points, result) for result in engine.partials(indices))
 
     return run(fn, points, operator, cost_of(indices), create_graph, fused)
+
+
+def _block_hessians(fn: Function, x: Any, batch: Tensor, create_graph: bool | None) -> list[Tensor]:
+    call = Call(fn, Points(x, 1), Cost(0, 0), create_graph, fused=False)
+    with torch.inference_mode(False):
+        batch = checked_batch(batch, x)
+        return call.reverse(StructurePass, partial(energies, fn, batch), x, lambda engine: engine.blocks(batch))
 
 
 def _shaped(points: Points, result: Tensor, input_axes: Shape = ()) -> Tensor:

@@ -27,7 +27,8 @@ class Points:
         point_shape: The axes in which a Jacobian ends.
         widths: How many columns each of the ``tensors`` has.
         input_shapes: The axes of each after the leading ones.
-        rows: The length of the leading axis that comes first in the matrix.
+        axis: The leading axis that comes first in the matrix.
+        rows: Its length.
         output_shapes: For each tensor that ``fn`` returns, the axes after the leading ones.
     """
 
@@ -46,8 +47,8 @@ class Points:
         self.widths = list(map(math.prod, self.input_shapes))
         self.count, self.width = math.prod(self.leading), sum(self.widths)
         self.point_shape = (self.width,) if self.is_tuple or is_column else self.input_shapes[0]
-        self._axis = _axis_of_rows(self.leading)
-        self.rows = self.leading[self._axis] if self.leading else 1
+        self.axis = _axis_of_rows(self.leading)
+        self.rows = self.leading[self.axis] if self.leading else 1
         self.output_shapes: list[Shape] = []
         self._returns_container = False
 
@@ -56,6 +57,13 @@ class Points:
         points = copy.copy(self)
         points.tensors, points.widths = list(compress(self.tensors, is_chosen)), list(compress(self.widths, is_chosen))
         points.input_shapes, points.width = list(compress(self.input_shapes, is_chosen)), sum(points.widths)
+        return points
+
+    def like(self, tensors: list[Tensor]) -> "Points":
+        """Fewer or more rows of the same kind."""
+        points = copy.copy(self)
+        points.tensors, points.leading = tensors, tuple(tensors[0].shape[: len(self.leading)])
+        points.count, points.rows = math.prod(points.leading), points.leading[self.axis]
         return points
 
     @property
@@ -70,11 +78,11 @@ class Points:
 
     def shaped(self, result: Tensor, trailing: Shape) -> Tensor:
         """From one row for each point to the leading axes, followed by ``trailing``."""
-        if self._axis == 0:
+        if self.axis == 0:
             shape = (*self.leading, *trailing)
             return result if result.shape == shape else result.reshape(shape)
-        others = (length for axis, length in enumerate(self.leading) if axis != self._axis)
-        return result.reshape(self.rows, *others, *trailing).movedim(0, self._axis).contiguous()
+        others = (length for axis, length in enumerate(self.leading) if axis != self.axis)
+        return result.reshape(self.rows, *others, *trailing).movedim(0, self.axis).contiguous()
 
     def arguments(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of ``matrix`` for the input."""
@@ -105,7 +113,7 @@ class Points:
         if tensor.ndim == 2 and len(self.leading) == 1:
             return tensor
         width = math.prod(tensor.shape[len(self.leading) :])
-        return (tensor.movedim(self._axis, 0) if self._axis else tensor).reshape(self.count, width)
+        return (tensor.movedim(self.axis, 0) if self.axis else tensor).reshape(self.count, width)
 
     def _after_leading(self, name: str, tensor: Tensor) -> Shape:
         leading, trailing = tensor.shape[: len(self.leading)], tuple(tensor.shape[len(self.leading) :])

@@ -125,3 +125,20 @@ def test_recurrent_layer_has_a_second_derivative(kind, training):
     expected = stock_laplacian(fn, rows()).detach()
     rnn.cuda()
     assert_close(ops.laplacian(fn, rows().cuda()).cpu(), expected)
+
+
+def test_a_grid_and_rms_norm():
+    middle = [nn.RMSNorm(7)] if hasattr(nn, "RMSNorm") else []
+    model, x = mlp(*middle).double(), rows().cuda()
+    expected = stock_laplacian(model, x).view(20, 3, 1)
+    with forward_only():
+        assert_close(ops.laplacian(lambda x: model(x.flip(2).flip(2)), x.view(20, 3, 3)), expected)
+    assert_close(ops.laplacian(model, x[:3]), expected[0])
+
+
+def test_check_and_block_hessians():
+    model, x, batch = mlp().double(), rows(10_000).cuda(), torch.tensor([0, 0, 1])
+    assert ops.check(model, x) == []
+    assert {finding.kind for finding in ops.check(lambda x: model(x + x.detach()), x, 1)} == {"mismatch"}
+    blocks = ops.hessian(lambda x: x.new_zeros(2).index_add(0, batch.cuda(), model(x)[:, 0]), x[:3], batch=batch)
+    assert_close(blocks[1][0, :, 0], ops.hessian(model, x[2])[0])

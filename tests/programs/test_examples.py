@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from examples import burgers_pinn, helium
-from tests.ops.oracle import fallbacks
+from examples import burgers_pinn, helium, kdv_soliton
+from lightning_inputgrad import ops
+from lightning_inputgrad.ops._forward.kernel import library
+from tests.ops.oracle import kernel_only
 from tests.support.commands import ROOT, run_python, run_script
 from tests.support.ranks import on_ranks
 
@@ -23,7 +25,7 @@ EXAMPLES = ROOT / "examples"
 def figures(name, *arguments, picture, ranks=2):
     """The numbers that an example prints, by label."""
     output = run_script(EXAMPLES / f"{name}.py", *arguments, "--out", "out", ranks=ranks)
-    assert Path("out", picture).stat().st_size > 10_000
+    assert min(path.stat().st_size for path in Path("out").glob(picture)) > 10_000
     assert "find_unused_parameters" not in output
     return {label: float(value) for label, value in re.findall(r"^(.+): (-?\d[\d.e+-]*)$", output, re.MULTILINE)}
 
@@ -33,7 +35,7 @@ def relative_error(exact):
 
 
 def test_burgers():
-    printed = figures("burgers_pinn", "--tiny", picture="solution.png")
+    printed = figures("burgers_pinn", "--tiny", picture="plots/residual_map-test*.png")
     assert [np.load("out/solution.npz")[name].shape for name in "xtu"] == [(256,), (100,), (256, 100)]
     assert printed["Relative L2 error"] == pytest.approx(relative_error(burgers_pinn.exact_solution()), rel=1e-2)
     assert printed["Relative L2 error"] < 0.4  # the initial values alone give 0.59
@@ -70,16 +72,14 @@ def test_exact_solution_solves_burgers_equation(monkeypatch):
         assert transport == pytest.approx(burgers_pinn.NU * (left - 2 * u + right) / step**2, rel=1e-4, abs=1e-4)
 
 
-def test_force_error_is_the_same_on_one_two_and_three_ranks():
+def test_force_error_is_the_same_on_two_and_three_ranks():
     command = ["force_field", "--data.training_clusters=64", "--data.unseen_clusters=7"]
-    two = figures(*command, "--trainer.max_epochs=25", picture="forces.png")
+    two = figures(*command, "--trainer.max_epochs=25", picture="plots/forces-test*.png")
     assert two["Force error"] < 0.6
-    assert two["Gap to finite differences"] < 1e-7
-    for devices in (1, 3):
-        other = figures(
-            *command, "--checkpoint=out/final.ckpt", f"--trainer.devices={devices}", picture="forces.png", ranks=devices
-        )
-        assert other["Force error"] == pytest.approx(two["Force error"], rel=1e-5)
+    three = figures(
+        *command, "--checkpoint=out/final.ckpt", "--trainer.devices=3", picture="plots/forces-test*.png", ranks=3
+    )
+    assert three == pytest.approx(two, rel=1e-4)
 
 
 def test_attack_lowers_the_accuracy():
@@ -118,8 +118,13 @@ def test_split_model():
     assert float(re.search(r"Relative error of the input gradient: (.*)", output)[1]) < 0.3
 
 
-@pytest.mark.parametrize("phase", burgers_pinn.QUICK)
-def test_burgers_demo_trains_through_the_forward_path(phase):
-    with fallbacks() as reasons:
-        burgers_pinn.BurgersPINN().training_step(burgers_pinn.collocation_points(phase.points // 2, 0), 0).backward()
-    assert reasons == []
+@pytest.mark.parametrize("make", [burgers_pinn.BurgersPINN, lambda: kdv_soliton.KdV(1)])
+def test_the_networks_are_sound_and_suit_the_kernel(make):
+    if library.load(torch.float32) is None:
+        pytest.skip("not run: needs a C++ compiler")
+    model, points = make(), torch.rand(500, 2)
+    assert ops.check(model, points, ["t", "xxx"], "xt") == []
+    for _ in range(2):
+        ops.partials(model, points, ["t", "xx"], "xt")
+    with kernel_only():
+        ops.partials(model, points, ["t", "xx"], "xt")

@@ -103,11 +103,13 @@ def test_public_names():
     assert lightning_inputgrad.__all__ == [
         "InputGradCallback",
         "InputGradStrategyMixin",
+        "PlotCallback",
         "RankSyncError",
         "gather",
         "input_grad_mode",
     ]
     assert ops.__all__ == [
+        "check",
         "derivatives",
         "divergence",
         "grad",
@@ -117,7 +119,7 @@ def test_public_names():
         "partials",
         "taylor",
     ]
-    assert metrics.__all__ == ["RelativeL2Error", "ResidualNorm"]
+    assert metrics.__all__ == ["Parity", "RelativeL2Error", "ResidualMap", "ResidualNorm"]
     assert remote.__all__ == ["process_map", "recv", "send"]
 
 

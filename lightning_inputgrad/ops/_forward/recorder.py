@@ -38,7 +38,10 @@ class Effects:
     def watch_python(self, modules: Iterable[nn.Module]) -> None:
         """No operation shows that NumPy or Python draws, or that an attribute is set. So this comes before the run."""
         self._states += [(generator, generator.get_state()) for generator in seeding.OUTSIDE_TORCH]
-        for module in {inner for outer in modules for inner in outer.modules()}:
+        self.watch_attributes({inner for outer in modules for inner in outer.modules()})
+
+    def watch_attributes(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
             if not isinstance(module, nn.modules.lazy.LazyModuleMixin):  # what it sets cannot be taken back
                 holders = (vars(module), *vars(module).values())
                 self._contents += [(holder, holder.copy()) for holder in holders if type(holder) in (dict, list)]

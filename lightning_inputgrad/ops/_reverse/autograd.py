@@ -1,6 +1,6 @@
 """Derivatives by nested autograd: for few rows, and for functions that the forward rules do not cover."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, reduce
 
@@ -14,6 +14,7 @@ from lightning_inputgrad.ops._arguments import check_square
 from lightning_inputgrad.ops._protocol import Directions, Engine, columns_of
 from lightning_inputgrad.ops._reverse.inspection import COUPLED, Inspection, couples_points, stored_slopes
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
+from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 # A column of `x`, or a vector for each row.
 Direction = int | Tensor
@@ -27,19 +28,28 @@ _FEWEST_BATCHED, _MOST_BATCHED, _MOST_BATCHED_POINTS, _BATCHED_ENTRIES = 8, 128,
 class ReversePass(Engine):
     """One call of ``fn``, and one operator on it. Needs grad mode on.
 
-    ``stored_slopes`` are the kinds of custom node that are known to leave their slope out of the graph.
+    ``stored_slopes`` are the kinds of custom node that are known to leave their slope out of the graph. Unless it
+    ``inspects``, it refuses nothing, and gives what plain autograd would.
     """
 
-    def __init__(self, fn: Callable[[Tensor], Tensor], x: Tensor, allow_graph: bool, stored_slopes: set[type]) -> None:
-        self._fn, self._stored_slopes = fn, stored_slopes
+    def __init__(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        x: Tensor,
+        allow_graph: bool,
+        stored_slopes: Container[type] = (),
+        inspects: bool = True,
+    ) -> None:
+        self._fn, self._stored_slopes, self._inspects = fn, stored_slopes, inspects
         # A tensor of our own, so that `x` stays unmarked and counts as a constant where `fn` closes over it.
         if allow_graph and x.requires_grad:
             self._x = x.view_as(x)
         else:
             self._x = (x.clone() if x.is_inference() else x).detach().requires_grad_(True)
-        with Inspection(self._x) as inspection:
+        with Inspection(self._x) if inspects else SafeKernels() as mode:
             self._value = fn(self._x)
-        inspection.check_result(self._value)
+        if isinstance(mode, Inspection):
+            mode.check_result(self._value)
         # Each complex column becomes two real ones.
         self._y = torch.view_as_real(self._value.resolve_conj()).flatten(1) if self._value.is_complex() else self._value
         self._nodes = list(nodes_behind(self._y, self._x))
@@ -101,7 +111,7 @@ class ReversePass(Engine):
         return self._value if self._keep_graph else self._value.detach()
 
     def _guarded(self, is_differentiated_again: bool) -> AbstractContextManager:
-        is_needed = is_differentiated_again and self._custom_nodes
+        is_needed = is_differentiated_again and self._custom_nodes and self._inspects
         return (
             refusing_opaque(self._custom_nodes, self._y, self._x, self._stored_slopes) if is_needed else nullcontext()
         )

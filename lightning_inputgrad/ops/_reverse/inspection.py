@@ -106,18 +106,25 @@ def _no_derivative(function: Any) -> str:
     )
 
 
+def halves(x: Tensor) -> list[Tensor]:
+    """``(N, 1)`` masks: the first half, and one that follows the golden ratio, so that it splits any regular group."""
+    positions = torch.arange(len(x), device=x.device)[:, None]
+    return [positions < len(x) // 2, positions * 40503 % 65536 < 32768]
+
+
+def uneven_weights(matrix: Tensor) -> Tensor:
+    """One for each column. Equal ones would cancel in a softmax or a difference."""
+    return torch.arange(2, 2 + matrix.shape[1], dtype=matrix.dtype, device=matrix.device).sqrt()
+
+
 def couples_points(x: Tensor, y: Tensor) -> bool:
     """Whether a row of the matrix ``y`` depends on another row of ``x``: that is, half of them on the other half."""
     if len(x) < 2 or not y.requires_grad or x.is_meta:
         return False
-    positions = torch.arange(len(x), device=x.device)[:, None]
-    # Equal weights would cancel in a softmax or a difference.
-    weights = torch.arange(2, 2 + y.shape[1], dtype=y.dtype, device=y.device).sqrt()
     # A shift by the largest entry of all, which cancels, leaves some rounding.
     tolerance = math.sqrt(torch.finfo(x.dtype).eps)
-    # The second half follows the golden ratio, so that it splits any regular group.
-    for is_chosen in (positions < len(x) // 2, positions * 40503 % 65536 < 32768):
-        (gradient,) = torch.autograd.grad(y, x, is_chosen * weights, retain_graph=True, allow_unused=True)
+    for is_chosen in halves(x):
+        (gradient,) = torch.autograd.grad(y, x, is_chosen * uneven_weights(y), retain_graph=True, allow_unused=True)
         if gradient is not None:
             sizes = gradient.abs().nan_to_num(0, 0, 0)  # a zero may meet an infinity
             if ((sizes * ~is_chosen).amax(0) > tolerance * sizes.mean(0)).any():

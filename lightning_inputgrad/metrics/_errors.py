@@ -1,4 +1,4 @@
-"""Error measures for PDE solutions, as torchmetrics."""
+"""Error measures for PDE solutions."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-__all__ = ["RelativeL2Error", "ResidualNorm"]
-
 _WITHOUT_FLOAT64 = ("mps",)
 
 
-class _Error(Metric):
+class Float64Metric(Metric):
     is_differentiable = False
     higher_is_better = False
     full_state_update = False
@@ -36,12 +34,20 @@ class _Error(Metric):
         return self._plot(val, ax)
 
 
-def _magnitudes(values: Tensor) -> Tensor:
-    return _widened(values).abs()
+def magnitudes_of(values: Tensor) -> Tensor:
+    return widened(values).abs()
 
 
-def _widened(values: Tensor) -> Tensor:
+def widened(values: Tensor) -> Tensor:
     return values.detach().to(_home_of(values)).to(torch.promote_types(values.dtype, torch.float64))
+
+
+def check_shapes(preds: Tensor, target: Tensor) -> None:
+    if preds.shape != target.shape:
+        raise ValueError(
+            f"Expected `preds` and `target` of the same shape, but got {tuple(preds.shape)} and "
+            f"{tuple(target.shape)}. Reshape one of them: broadcasting would compare every pair."
+        )
 
 
 def _home_of(tensor: Tensor) -> torch.device:
@@ -49,7 +55,7 @@ def _home_of(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.device.type in _WITHOUT_FLOAT64 else tensor.device
 
 
-class RelativeL2Error(_Error):
+class RelativeL2Error(Float64Metric):
     """The norm of the error over the norm of the target, over all samples seen. NaN if there are none.
 
     Example:
@@ -68,13 +74,9 @@ class RelativeL2Error(_Error):
         self._add_total("squared_target")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        if preds.shape != target.shape:
-            raise ValueError(
-                f"Expected `preds` and `target` of the same shape, but got {tuple(preds.shape)} and "
-                f"{tuple(target.shape)}. Reshape one of them: broadcasting would compare every pair."
-            )
-        self.squared_error = self.squared_error + _magnitudes(_widened(preds) - _widened(target)).square().sum()
-        self.squared_target = self.squared_target + _magnitudes(target).square().sum()
+        check_shapes(preds, target)
+        self.squared_error = self.squared_error + magnitudes_of(widened(preds) - widened(target)).square().sum()
+        self.squared_target = self.squared_target + magnitudes_of(target).square().sum()
 
     def compute(self) -> Tensor:
         return self.squared_error.sqrt() / self.squared_target.sqrt()
@@ -84,7 +86,7 @@ def _total_name(p: float) -> str:
     return f"total_{p}".replace(".", "_")
 
 
-class ResidualNorm(_Error):
+class ResidualNorm(Float64Metric):
     """The p-mean of the absolute values seen, ``mean(|r| ** p) ** (1 / p)``. NaN if there are none.
 
     Args:
@@ -116,7 +118,7 @@ class ResidualNorm(_Error):
 
     def update(self, residual: Tensor) -> None:
         if residual.numel():
-            total, magnitudes = getattr(self, self._total), _magnitudes(residual)
+            total, magnitudes = getattr(self, self._total), magnitudes_of(residual)
             total = total.maximum(magnitudes.max()) if math.isinf(self.p) else total + magnitudes.pow(self.p).sum()
             setattr(self, self._total, total)
             self.count = self.count + residual.numel()

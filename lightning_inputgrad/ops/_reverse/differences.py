@@ -1,0 +1,50 @@
+"""Comparing a derivative with finite differences, without knowing which step suits the function."""
+
+import torch
+from torch import Tensor
+
+# As shares of the spread of a column.
+STEPS = [4.0**-power for power in range(1, 11)]
+# Differences count only at a step where those of the next finer one are this close to them.
+# On few points, two steps may agree by chance, so they must agree better.
+_LARGEST_UNCERTAINTY, _FEW_POINTS = 0.1, 30
+# A smaller disagreement, or one at fewer of the points, may be an artefact of the differences.
+_TOLERANCE, _LEAST_SHARE_OF_POINTS = 0.02, 0.2
+
+
+def disagreeing(derivative: Tensor, slopes: Tensor, rounding: Tensor, negligible: Tensor) -> Tensor:
+    """The points, ``(N,)``, at which the differences surely say something else. None, unless they are many.
+
+    Args:
+        derivative: ``(N, C)``.
+        slopes: The forward and the backward difference quotient at each of the ``STEPS``, ``(steps, 2, N, C)``.
+        rounding: The least error that rounding gives them, ``(steps, N, C)``.
+        negligible: ``(C,)``, a derivative that is too small to change the last digits of the function.
+    """
+    is_bad = torch.zeros_like(derivative[:, 0], dtype=torch.bool)
+    for output in range(derivative.shape[1]):
+        found = _disagreeing_points(*(tensor[..., output] for tensor in (derivative, slopes, rounding, negligible)))
+        if found.sum() >= max(_LEAST_SHARE_OF_POINTS * len(found), min(len(found), 3)):
+            is_bad |= found
+    return is_bad
+
+
+def _disagreeing_points(derivative: Tensor, slopes: Tensor, rounding: Tensor, negligible: Tensor) -> Tensor:
+    central, low, high = slopes.mean(1), slopes.amin(1), slopes.amax(1)
+    errors = (central[:-1] - central[1:]).abs() + rounding[:-1]
+    sizes = central[:-1].abs().nanquantile(0.9, dim=1)
+    # Where the two sides differ much, the step is too long for the function, even if two steps agree by chance.
+    uncertainties = ((errors + (high - low)[:-1] / 8).nanquantile(0.75, dim=1) / sizes).nan_to_num(torch.inf)
+    step = int(uncertainties.argmin())
+    is_flat = not central.nan_to_num(0).any()
+    if uncertainties[step] > _LARGEST_UNCERTAINTY * min(len(derivative) / _FEW_POINTS, 1) and not is_flat:
+        return torch.zeros_like(derivative, dtype=torch.bool)
+    # Where a function saturates, its derivatives are what is left of a cancellation. So they count beside the largest.
+    largest = derivative.abs().nan_to_num(0, 0, 0).quantile(0.99)
+    tolerance = _TOLERANCE * (torch.maximum(derivative.abs(), central[step].abs()) + largest / 10) + negligible
+    # At a kink, anything between the two sides is right.
+    distance = torch.maximum(low[step] - derivative, derivative - high[step])
+    is_far = distance > tolerance + 10 * torch.maximum(errors[step], errors[step].nanmedian())
+    # Many kinks look like curvature from afar. Another step then sides with autograd.
+    is_confirmed = ((central - derivative).abs() + rounding <= tolerance)[1:].any(0)
+    return is_far & ~is_confirmed

@@ -1,0 +1,94 @@
+"""The Hessians of a batch of structures. One backward pass serves the same atom and axis of every structure."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_inputgrad.ops._arguments import check_floating
+from lightning_inputgrad.ops._reverse.autograd import ReversePass
+
+_INTERACTING = (
+    "The structures of `fn(x)` depend on each other, so none has a Hessian of its own. Check that `batch` is the index "
+    "that `fn` uses, that its neighbour search keeps the structures apart, and that it takes no statistics of the "
+    "batch. For the Hessian of the whole, pass `point_dims=2` in place of `batch`."
+)
+
+
+def checked_batch(batch: object, x: object) -> Tensor:
+    check_floating("x", x)
+    assert isinstance(x, Tensor)
+    if x.ndim != 2 or not x.numel():
+        raise ValueError(f"Expected `x` of shape (atoms, D) with `batch`, but got {tuple(x.shape)}.")
+    if not isinstance(batch, Tensor) or batch.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"Expected `batch` to be a tensor of integers, but got {getattr(batch, 'dtype', type(batch))}.")
+    if batch.shape != (len(x),):
+        raise ValueError(
+            f"Expected `batch` of shape ({len(x)},), one entry for each atom, but got {tuple(batch.shape)}."
+        )
+    if batch.min() < 0:
+        raise ValueError(f"Expected `batch` to count the structures from 0, but it holds {batch.min().item()}.")
+    return batch.to(x.device, torch.int64, copy=True)
+
+
+def energies(fn: Callable[[Tensor], Tensor], batch: Tensor, x: Tensor) -> Tensor:
+    """``fn(x)`` as a column."""
+    result, least = fn(x), int(batch.max()) + 1
+    check_floating("fn(x)", result)
+    if result.ndim > 2 or result.shape[1:].numel() != 1 or result.numel() < least:
+        raise ValueError(
+            f"Expected `fn(x)` of shape ({least},), one number for each structure, but got {tuple(result.shape)}."
+        )
+    return result.reshape(-1, 1)
+
+
+class StructurePass(ReversePass):
+    """``x`` holds the atoms, and ``fn`` gives a row for each structure."""
+
+    def check_independence(self) -> None:
+        """``blocks`` has done that."""
+
+    def blocks(self, batch: Tensor) -> list[Tensor]:
+        """An ``(n, D, n, D)`` tensor for each structure."""
+        (slope,) = self._slopes(again=True)
+        self._check_structures(slope, batch)
+        (atoms, width), sizes = self._x.shape, batch.bincount(minlength=len(self._y))
+        # The number of each atom within its structure.
+        by_structure, numbers = batch.argsort(stable=True), torch.empty_like(batch)
+        numbers[by_structure] = (
+            torch.arange(atoms, device=batch.device) - (sizes.cumsum(0) - sizes)[batch[by_structure]]
+        )
+        axes, largest = torch.eye(width, dtype=slope.dtype, device=slope.device), int(sizes.max())
+        parts, keys = [], []
+        for number in range(largest):
+            gradients = [self._pull(slope, (numbers == number)[:, None] * axis) for axis in axes]
+            # Only the structures that have such an atom, so that the memory is that of the result.
+            (partners,) = (sizes[batch] > number).nonzero(as_tuple=True)
+            parts.append(torch.stack(gradients, 1)[partners])
+            keys.append((batch[partners] * largest + number) * largest + numbers[partners])
+        pairs = torch.cat(parts)[torch.cat(keys).argsort()].split(sizes.square().tolist())
+        shaped = (part.view(size, size, width, width) for part, size in zip(pairs, sizes.tolist(), strict=True))
+        return list(self._finish(*(block.transpose(1, 2) for block in shaped)))
+
+    def _check_structures(self, slope: Tensor, batch: Tensor) -> None:
+        """Scaling a structure's number and its displacement scales its own response, and no other.
+
+        Second derivatives show this even at rest, where all forces are zero.
+        """
+        factors = 1 + _scattered(self._y)
+        displacements = _scattered(self._x) - 0.5
+        with self._guarded(True):
+            scaled_slope = self._pull(self._y, factors, again=True)
+        expected = (factors[batch] ** 2 * self._pull(slope, displacements)).detach()
+        got = self._pull(scaled_slope, factors[batch] * displacements).detach()
+        sizes = expected.abs().nan_to_num(0, 0, 0)
+        tolerance = math.sqrt(max(torch.finfo(self._x.dtype).eps, torch.finfo(self._y.dtype).eps))
+        if ((got - expected).abs() > tolerance * (sizes.amax(1, keepdim=True) + sizes.mean())).any():
+            raise ValueError(_INTERACTING)
+
+
+def _scattered(like: Tensor) -> Tensor:
+    """Numbers from 0 to 1 that are all far apart, by the golden ratio. No generator is touched."""
+    numbers = torch.arange(1, like.numel() + 1, device=like.device) * 40503 % 65536 / 65536
+    return numbers.view(like.shape).to(like.dtype)
