@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 from measuring import interleaved, peak_mib, print_table, ratio, start
-from models import DeepOnet, Molecule, SignedDistance, WaveFunction
+from models import DeepOnet, SignedDistance, WaveFunction
 from problems import Residual, Size, nested_laplacian, step
 from residuals import EQUATIONS, Equation, d
 from torch import Tensor, nn
@@ -60,21 +60,22 @@ def kovasznay(call: Callable[..., Tensor], net: nn.Module, x: Tensor) -> Tensor:
 def compare_equations(rounds: int) -> None:
     rows = []
     for name, equation in EQUATIONS.items():
-        plain, ours, fused = (partial(residual_of, equation, fused) for fused in (None, False, True))
+        plain, ours = (partial(residual_of, equation, fused) for fused in (None, False))
         cells = []
         for trainable in (True, False):
             net, x = NETWORK._replace(inputs=len(equation.names)).build(trainable, equation.outputs)
+            cells += speedups(rounds, net, x, plain, ours)
             theirs, mine = (peak_mib(partial(step, residual, net, x)) for residual in (plain, ours))
-            cells += [*speedups(rounds, net, x, plain, ours, fused), f"{theirs / mine:.1f}x"]
+            cells.append(f"{theirs / mine:.1f}x")
         rows.append([name, *cells])
     if find_spec("deepxde"):
-        calls = nn.Module.__call__, partial(ops.taylor, wanted=2), partial(ops.taylor, wanted=2, fused=True)
+        calls = nn.Module.__call__, partial(ops.taylor, wanted=2)
         cells = []
         for trainable in (True, False):
             net, x = NETWORK._replace(inputs=2).build(trainable, 3)
             cells += [*speedups(rounds, net, x, *(partial(kovasznay, call) for call in calls)), ""]
         rows.append(["Kovasznay flow, with DeepXDE's operators", *cells])
-    print_table(["`taylor`", "Training", "Fused", "Less memory", "Evaluation", "Fused", "Less memory"], rows)
+    print_table(["`taylor`", "Training", "Less memory", "Evaluation", "Less memory"], rows)
 
 
 def nested_kinetic_energy(net: nn.Module, r: Tensor) -> Tensor:
@@ -122,30 +123,51 @@ def compare_models(rounds: int) -> None:
     print_table(["Model", "`ops`", "Fused"], rows)
 
 
-def compare_cliffs(rounds: int) -> None:
-    def vectorized(net: nn.Module, positions: Tensor) -> Tensor:
-        return torch.autograd.functional.hessian(lambda atoms: net(atoms[None])[0], positions[0], vectorize=True)[None]
+def compare_hessians(rounds: int) -> None:
+    from torch_geometric.nn.models import SchNet
 
-    molecule = Molecule().requires_grad_(False), torch.randn(1, 21, 3)
-    hessian = speedups(rounds, *molecule, vectorized, partial(ops.hessian, point_dims=2))
-    rows = [["Hessian of one molecule of 21 atoms, over `hessian(vectorize=True)`", *hessian]]
+    def neighbours(positions: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = edges = (batch[:, None] == batch).fill_diagonal_(False).nonzero().T
+        return edges, (positions[first] - positions[second]).norm(dim=1)
 
-    net, x = Size(3, 64, 4, 1500).build(trainable=True, outputs=32)
-    above, below = interleaved(
-        {count: partial(step, ops.laplacian, net, x[:count]) for count in (1500, 1499)}, rounds
-    ).values()
-    rows.append(["Training on a Laplacian with 32 outputs, 1,499 points over 1,500", f"{ratio(above, below):.2f}x"])
+    def one_by_one(hessian: Callable[..., Tensor]) -> list[Tensor]:
+        return [
+            hessian(partial(model, part), x)
+            for part, x in zip(elements.split(sizes), positions.split(sizes), strict=True)
+        ]
 
-    runs = {width: partial(ops.laplacian, *Size(width, 64, 2, 32).build()) for width in (3072, 307)}
-    rows.append(
-        ["Time of a Laplacian by 3,072 inputs over that by 307", f"{ratio(*interleaved(runs, rounds).values()):.1f}x"]
-    )
-    print_table(["Case", "Ratio"], rows)
+    def together() -> list[Tensor]:
+        return ops.hessian(lambda x: model(elements, x, batch), positions, batch=batch)
+
+    model, rows = SchNet(32, 32, 3, 16, interaction_graph=neighbours).requires_grad_(False), []
+    for count in (32, 320):
+        sizes = torch.randint(3, 9, (count,)).tolist()
+        batch = torch.repeat_interleave(torch.tensor(sizes))
+        elements, positions = torch.randint(1, 9, batch.shape), 2 * torch.randn(len(batch), 3)
+        loops = [
+            partial(one_by_one, lambda fn, x, flag=flag: torch.autograd.functional.hessian(fn, x, vectorize=flag))
+            for flag in (False, True)
+        ]
+        torch.testing.assert_close(together(), loops[1](), rtol=1e-3, atol=1e-3)
+        *others, ours = interleaved({run: run for run in (*loops, together)}, rounds if count < 100 else 1).values()
+        rows.append([str(count), *(f"{ratio(other, ours):.1f}x" for other in others), f"{peak_mib(together):.0f}"])
+    print_table(["SchNet's Hessians: structures", "Over a loop", "Over a loop with `vectorize=True`", "MiB"], rows)
+
+
+def time_checks(rounds: int) -> None:
+    sizes = [Size(2, 64, 4, 1000), Size(2, 64, 4, 1_000_000), Size(100, 64, 4, 1000)]
+    seconds = interleaved({str(size): partial(ops.check, *size.build()) for size in sizes}, 1)
+    print_table(["`check`", "Seconds"], [[name, f"{times[0]:.2f}"] for name, times in seconds.items()])
 
 
 def main() -> None:
     os.environ["DDE_BACKEND"] = "pytorch"
-    tables = {"equations": compare_equations, "models": compare_models, "cliffs": compare_cliffs}
+    tables = {
+        "equations": compare_equations,
+        "models": compare_models,
+        "hessians": compare_hessians,
+        "checks": time_checks,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", default=list(tables))
     args = start(parser, rounds=7)

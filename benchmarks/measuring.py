@@ -41,17 +41,23 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("| " + " | ".join(row) + " |", flush=True)
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each contender in each round. They take turns, so that a busy machine slows all alike."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(2 + rounds):
-        for name, contender in contenders.items():
-            start = time.perf_counter()
-            contender()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: times[2:] for name, times in seconds.items()}  # two rounds warm the allocator up
+def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, list[float]]:
+    """Seconds for each contender in each round. They take turns, so that a busy machine slows all alike.
+
+    Of several ``calls`` in a turn, the quickest counts. It has the warm caches of a training loop.
+    """
+
+    def timed(contender: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        contender()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    for contender in [*contenders.values()] * 3:  # for the allocator, and until `ops` knows that it is in a loop
+        contender()
+    turns = [{name: min(timed(run) for _ in range(calls)) for name, run in contenders.items()} for _ in range(rounds)]
+    return {name: [turn[name] for turn in turns] for name in contenders}
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:

@@ -46,20 +46,3 @@ class SignedDistance(nn.Sequential):
             nn.init.normal_(layer.weight, 0, (2 / width) ** 0.5)
             nn.init.zeros_(layer.bias)
         nn.init.normal_(self[-1].weight, (torch.pi / width) ** 0.5, 1e-4)
-
-
-class Molecule(nn.Module):
-    """Like SchNet: filters on the distances pass messages between atoms. Returns an energy for each molecule."""
-
-    def __init__(self, atoms: int = 21, width: int = 32) -> None:
-        super().__init__()
-        self.features = nn.Parameter(torch.randn(atoms, width))
-        self.filters = nn.ModuleList(Size(16, width, 1, 0, nn.SiLU).build(True, width)[0] for _ in range(2))
-        self.head = Size(width, width, 1, 0, nn.SiLU).build(True)[0]
-
-    def forward(self, positions: Tensor) -> Tensor:
-        distances = ((positions[:, :, None] - positions[:, None]).square().sum(3, keepdim=True) + 0.1).sqrt()
-        basis, features = (-((distances - torch.linspace(0, 4, 16)) ** 2)).exp(), self.features[None]
-        for layer in self.filters:
-            features = features + (layer(basis) * features[:, None]).mean(2).tanh()
-        return self.head(features).sum((1, 2))

@@ -53,39 +53,6 @@ def with_pina(is_burgers: bool, net: nn.Module, x: Tensor) -> Tensor:
     return first[:, 1:] + u.as_subclass(Tensor) * first[:, :1] - 0.01 * result
 
 
-def jax_step(problem: Problem, net: nn.Sequential, x: Tensor, with_folx: bool) -> Callable[[], object]:
-    """The same work under ``jax.jit``: by folx's forward Laplacian, or by nested ``jvp``."""
-    import folx
-    import jax
-    import jax.numpy as jnp
-
-    def at(layers: list, point: Any) -> Any:
-        def u(h: Any) -> Any:
-            for weight, bias in layers[:-1]:
-                h = jnp.tanh(h @ weight + bias)
-            return h @ layers[-1][0] + layers[-1][1]
-
-        def along(function: Callable, direction: Any) -> Callable:
-            return lambda h: jax.jvp(function, (h,), (direction,))[1]
-
-        if with_folx:
-            return folx.forward_laplacian(u)(point).laplacian
-        unit = jnp.eye(len(point))
-        if problem.ours is not burgers:
-            return jax.vmap(lambda direction: along(along(u, direction), direction)(point))(unit).sum(0)
-        (value, u_x), (_, u_xx) = jax.jvp(lambda h: jax.jvp(u, (h,), (unit[0],)), (point,), (unit[0],))
-        return along(u, unit[1])(point) + value * u_x - 0.01 * u_xx
-
-    layers = [
-        (jnp.array(layer.weight.detach().T.numpy()), jnp.array(layer.bias.detach().numpy())) for layer in net[::2]
-    ]
-    residual, points = jax.jit(jax.vmap(at, (None, 0))), jnp.array(x.numpy())
-    np.testing.assert_allclose(residual(layers, points), problem.ours(net, x).detach(), rtol=1e-3, atol=1e-5)
-    trains = net[0].weight.requires_grad
-    run = jax.jit(jax.grad(lambda *args: jnp.square(residual(*args)).mean())) if trains else residual
-    return lambda: jax.block_until_ready(run(layers, points))
-
-
 def folx_kinetic_energy(net: WaveFunction, r: Tensor, sparsity: int) -> Callable[[], object]:
     """The same wave function in JAX. folx keeps a Jacobian sparse while each entry has at most ``sparsity`` inputs."""
     import folx
@@ -142,14 +109,7 @@ def contenders(problem: Problem, trainable: bool) -> dict[str, Callable[[], obje
     }
     for residual in residuals.values():
         torch.testing.assert_close(residual(net, x), problem.nested(net, x))
-    runs: dict[str, Callable[[], object]] = {
-        name: partial(step, residual, net, x) for name, residual in residuals.items()
-    }
-    if find_spec("jax") and find_spec("folx"):
-        runs["JAX, `jvp`"] = jax_step(problem, net, x, with_folx=False)
-        if not is_burgers:  # folx sums over all inputs
-            runs["JAX, folx"] = jax_step(problem, net, x, with_folx=True)
-    return runs
+    return {name: partial(step, residual, net, x) for name, residual in residuals.items()}
 
 
 def main() -> None:

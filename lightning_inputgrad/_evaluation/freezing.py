@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -269,6 +269,7 @@ _WATCHING = SharedSetting(_watching)
 _DETACHING_NUMPY = SharedSetting(partial(overridden, Tensor, "numpy", _detached_numpy))
 
 
+@cache
 def _followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
     @torch.compiler.disable
     @wraps(method)

@@ -11,6 +11,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -225,6 +226,7 @@ def _unset(mode: StockGradMode, setter: Any, frame: FrameType) -> None:
         mode.switch(vars(setter).pop("stock_mode_before"))
 
 
+@cache
 def _reporting(method: Callable[..., Any], report: Callable[[StockGradMode, Any, FrameType], None]) -> Any:
     @torch.compiler.disable
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:

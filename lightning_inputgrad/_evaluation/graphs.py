@@ -49,6 +49,8 @@ def metrics_of(trainer: Any) -> dict[str, Metric]:
     found: dict[int, tuple[str, Metric]] = {}
     for prefix, owner in owners.items():
         for name, value in getattr(owner, "__dict__", {}).items():
+            if not (isinstance(value, nn.Module) or (isinstance(value, (dict, list, tuple)) and value)):
+                continue
             # Submodules are among these too, in the dict that `nn.Module` keeps them in.
             is_registry = isinstance(owner, nn.Module) and value is torch_private.child_slots(owner)
             for path, metric in _metrics_in(value, prefix if is_registry else f"{prefix}.{name}", _CONTAINER_DEPTH):

@@ -6,7 +6,7 @@ parameters by ``requires_grad``, write to them in place or call ``numpy()``, all
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -117,6 +117,7 @@ def _patched_saves() -> Iterator[None]:
         yield
 
 
+@cache
 def _saving_users_flags(save: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(save)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

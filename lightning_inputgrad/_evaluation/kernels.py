@@ -1,6 +1,6 @@
 """Steering eval mode away from kernels that cannot be differentiated, or not safely with frozen weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,12 +17,12 @@ from lightning_inputgrad._utils.recurrent import WITHOUT_CUDNN, RnnsWithoutCudnn
 
 
 @contextmanager
-def differentiable_kernels(module: nn.Module) -> Iterator[None]:
+def differentiable_kernels(module: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
     """Keep derivatives that worked in training working in eval mode with frozen weights."""
     with ExitStack() as stack:
         # Frozen transformer layers would take an inference-only path.
         _switch(stack, torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False)
-        if all(parameter.device.type == "cpu" for parameter in module.parameters()):
+        if all(parameter.is_cpu for parameter in parameters):
             # On a CPU only dropout keeps attention off the fused kernel, which has no second derivative.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         else:
@@ -30,7 +30,7 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
             cuda = torch.backends.cuda
             _switch(stack, cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp, False)
             _switch(stack, cuda.math_sdp_enabled, cuda.enable_math_sdp, True)
-        rnns = [child for child in module.modules() if isinstance(child, nn.RNNBase) or hasattr(child, "weight_ih_l0")]
+        rnns = [child for child in module.modules() if isinstance(child, nn.RNNBase) or _is_scripted_rnn(child)]
         if not all(isinstance(rnn, nn.RNNBase) for rnn in rnns):  # a scripted one, whose calls no mode sees
             stack.enter_context(WITHOUT_CUDNN)
         elif rnns and torch.cuda.is_available():
@@ -38,6 +38,10 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
             stack.callback(torch_private.swap_function_mode, RnnsWithoutCudnn, previous)
         stack.enter_context(_GUARDED_COMPILED_CODE)
         yield
+
+
+def _is_scripted_rnn(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.jit") and hasattr(module, "weight_ih_l0")
 
 
 def _switch(stack: ExitStack, read: Callable[[], bool], write: Callable[[bool], object], value: bool) -> None:

@@ -92,7 +92,7 @@ def enter_input_gradients(
 ) -> Freeze:
     """What the context manager and the callback both do to a module, until ``stack`` is closed."""
     freeze = stack.enter_context(Freeze(module, patterns, wrapper))
-    stack.enter_context(differentiable_kernels(module))
+    stack.enter_context(differentiable_kernels(module, (original.parameter for original in freeze.originals.values())))
     stack.enter_context(exporting_with_users_flags(freeze))
     return freeze
 

@@ -8,10 +8,12 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
+from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.seeding import Generator, global_generators, restoring
 
 # By the generator's name.
 States = dict[str, Any]
+_SEEDINGS_ALWAYS_WATCHED = 8
 
 
 class RandomNumbers(Participant):
@@ -70,7 +72,9 @@ class RandomNumbers(Participant):
             self._origins.note_draws(self._generators())
 
     def around_start_hooks(self, proceed: Proceed) -> None:
-        if self._outside_run:
+        # Reading NumPy's state takes as long as a small step.
+        hook = f"on_{lightning_private.hook_prefix(self.stage)}_start"
+        if self._outside_run and lightning_private.has_user_hook(self.trainer, hook):
             self._seen_by_start_hooks = self._states()
         proceed()
         if self._seeds_batches and not self._sets_aside:
@@ -112,7 +116,8 @@ class RandomNumbers(Participant):
         proceed()
         for generator in self._generators():
             # A hook that puts back what it saved at the start means to leave the generator as it was.
-            if generator.name in outside and generator.get_state() == self._seen_by_start_hooks.get(generator.name):
+            seen = self._seen_by_start_hooks.get(generator.name)
+            if seen is not None and generator.name in outside and generator.get_state() == seen:
                 generator.set_state(outside[generator.name])
 
     @contextmanager
@@ -165,6 +170,7 @@ class _Origins:
         # The state after the last seeding, of each generator that is not known to be in use.
         self._seeded: States = {}
         self._in_use: set[str] = set()
+        self._seedings = 0
 
     def follow(self, generators: list[Generator]) -> None:
         """Take the state of each generator that has changed since it was last seen."""
@@ -173,13 +179,17 @@ class _Origins:
                 self.last_seen[generator.name], self._digests[generator.name] = state, _hashed(state)
 
     def reseed(self, generators: list[Generator], label: object) -> None:
+        # Looking for draws costs two states. A program that draws at all shows that early, so we look ever more seldom.
+        self._seedings += 1
+        is_watched = self._seedings <= _SEEDINGS_ALWAYS_WATCHED or self._seedings.bit_count() == 1
+        self._seeded = {}
         for generator in generators:
             name = generator.name
             if name not in self._digests:  # a GPU that has come into use since
                 self._digests[name] = _hashed(generator.get_state())
             last_seed = generator.initial_seed and generator.initial_seed()
             generator.seed(_hashed(name, self._digests[name], last_seed, label))
-            if name not in self._in_use:
+            if is_watched and name not in self._in_use:
                 self._seeded[name] = generator.get_state()
 
     def note_draws(self, generators: list[Generator]) -> None:

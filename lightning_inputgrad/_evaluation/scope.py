@@ -47,7 +47,8 @@ class Scope(Participant):
         # The batch size finder starts runs from inside a hook of a run.
         is_nested, self._is_running = self._is_running, True
         with HookView.hidden():
-            self.close()
+            if is_nested:
+                self.close()
             restore_modes = remember_modes(self.trainer.lightning_module)
             try:
                 with torch.inference_mode(False):

@@ -141,7 +141,15 @@ class BackwardPass(NamedTuple):
 def around_backward(wrapper: Callable[[Callable[[], Any], BackwardPass], Any]) -> Iterator[None]:
     """Call ``wrapper(run, backward_pass)`` in place of each backward pass, in all threads."""
     stock = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = _wrapped_backward(stock, wrapper)
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = stock
 
+
+@cache
+def _wrapped_backward(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def run(
         outputs: tuple, gradients: tuple, retain: bool, create: bool, inputs: tuple, *args: Any, **kwargs: Any
@@ -149,11 +157,7 @@ def around_backward(wrapper: Callable[[Callable[[], Any], BackwardPass], Any]) -
         backward_pass = BackwardPass(outputs, inputs, create, kwargs.get("accumulate_grad", False))
         return wrapper(partial(stock, outputs, gradients, retain, create, inputs, *args, **kwargs), backward_pass)
 
-    torch.autograd._engine_run_backward = run
-    try:
-        yield
-    finally:
-        torch.autograd._engine_run_backward = stock
+    return run
 
 
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 # The colours span at most this ratio of residuals, so that a few tiny ones do not wash out the rest.
-_RANGE_OF_COLOURS = 1e4
+_RANGE_OF_COLOURS = 300
 _DOTS = {"linewidths": 0, "rasterized": True}
 
 
@@ -57,9 +57,10 @@ def draw_parity(preds: np.ndarray, target: np.ndarray, title: str, axes: Any) ->
     axes.scatter(target, preds, _dot_size(preds), alpha=0.6, **_DOTS)
     left_out = "" if is_finite.all() else f" ({(~is_finite).sum()} not finite)"
     axes.set(xlabel="target", ylabel="prediction", title=title + left_out, aspect="equal")
+    axes.locator_params(nbins=5)
     return axes
 
 
 def _dot_size(points: np.ndarray) -> float:
     """Many points about fill the picture."""
-    return float(np.clip(120_000 / max(len(points), 1), 4, 20))
+    return float(np.clip(200_000 / max(len(points), 1), 4, 20))

@@ -141,4 +141,4 @@ def test_check_and_block_hessians():
     assert ops.check(model, x) == []
     assert {finding.kind for finding in ops.check(lambda x: model(x + x.detach()), x, 1)} == {"mismatch"}
     blocks = ops.hessian(lambda x: x.new_zeros(2).index_add(0, batch.cuda(), model(x)[:, 0]), x[:3], batch=batch)
-    assert_close(blocks[1][0, :, 0], ops.hessian(model, x[2])[0])
+    assert_close(blocks[1][0, :, 0], ops.hessian(model, x[2:3])[0, 0])

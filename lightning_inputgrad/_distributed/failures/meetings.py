@@ -200,11 +200,11 @@ class Meetings:
 
     def _polls(self) -> Iterator[None]:
         """Yields after growing pauses. The more ranks ask the store, the less often each does."""
-        pause, longest = 2e-5 * self.world_size, max(0.02, self.world_size / 1000)
+        pause, longest = 8e-5 * self.world_size, max(0.02, self.world_size / 1000)
         while True:
             time.sleep(pause)
             yield
-            pause = min(1.4 * pause, longest)
+            pause = min(1.6 * pause, longest)
 
     def _drain(self) -> Future | None:
         has_nccl = self._device.type == "cuda" and "cuda:nccl" in dist.get_backend_config()

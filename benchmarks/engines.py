@@ -1,0 +1,83 @@
+"""``ops`` over nested autograd where the choice of the engine is close, and at ten times the usual sizes."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+
+import torch
+from measuring import interleaved, peak_mib, print_table, ratio, start
+from problems import Problem, Sin, Size, burgers, nested_burgers, step
+from torch import Tensor, nn
+
+from lightning_inputgrad import ops
+
+
+def nested_gradient(net: nn.Module, x: Tensor) -> Tensor:
+    u = net(x := x.detach().requires_grad_())
+    return torch.autograd.grad(u.sum(), x, create_graph=next(net.parameters()).requires_grad)[0][:, None]
+
+
+def compare(problem: Problem, trains: bool, rounds: int, device: str) -> list[str]:
+    net, x = problem.size.build(trains)
+    runs = {residual: partial(step, residual, net, x) for residual in (problem.nested, problem.ours)}
+    nested, ours = interleaved(runs, rounds).values()
+    torch.testing.assert_close(problem.ours(net, x), problem.nested(net, x), rtol=1e-3, atol=1e-5)
+    memory = [peak_mib(run, device) for run in runs.values()]
+    return [
+        f"{statistics.median(nested) * 1e3:.0f} ms",
+        f"{ratio(nested, ours):.2f}x",
+        "{:.0f} to {:.1f}".format(*memory),
+    ]
+
+
+def sizes() -> dict[str, Problem]:
+    usual = Size(3, 64, 4, 4096)
+    changed = [{}, {"rows": 40960}, {"width": 640}, {"depth": 40}, {"inputs": 30}]
+    changed += [{"activation": kind} for kind in (Sin, nn.SiLU, nn.GELU, nn.Softplus, nn.Mish)]
+    return {str(problem): problem for problem in (Problem(usual._replace(**change)) for change in changed)}
+
+
+def close_calls() -> dict[str, Problem]:
+    """The kernel does not have ELU."""
+    shapes = [(20, 256), (20, 16384), (64, 1024), (64, 16384), (512, 256)]
+    problems = {}
+    for size in (Size(2, width, 4, points, nn.ELU) for width, points in shapes):
+        problems[f"Gradient: {size}"] = Problem(size, nested_gradient, ops.jacobian)
+        problems[f"Burgers: {size}"] = Problem(size, nested_burgers, burgers)
+        problems[f"Laplacian: {size}"] = Problem(size)
+    return problems
+
+
+def time_fusing(rounds: int) -> None:
+    """The kernel does not have layer norm, so this model is replayed."""
+    net, x = Size(3, 64, 4, 8192).build(trainable=True)
+    net.insert(1, nn.LayerNorm(64))
+    runs = {fused: partial(step, partial(ops.laplacian, fused=fused), net, x) for fused in (False, True)}
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        began = time.perf_counter()
+        runs[True]()
+        seconds, gain = time.perf_counter() - began, ratio(*interleaved(runs, rounds).values())
+    print(f"\n`fused=True` makes training with layer norm {gain:.2f}x as fast, after compiling for {seconds:.0f} s.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    args = start(parser, rounds=5)
+    if args.device != "cpu":  # a default device sends each operation through a hook in Python
+        torch.set_default_device(args.device)
+    header = [f"{mode}: {figure}" for mode in ("Training", "Evaluation") for figure in ("autograd", "speed", "MiB")]
+    for title, problems in {"Sizes": sizes(), "Close calls": close_calls()}.items():
+        rows = [
+            [name, *(cell for trains in (True, False) for cell in compare(problem, trains, args.rounds, args.device))]
+            for name, problem in problems.items()
+        ]
+        print_table([title, *header], rows)
+    time_fusing(args.rounds)
+
+
+if __name__ == "__main__":
+    main()
