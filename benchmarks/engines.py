@@ -23,11 +23,11 @@ def nested_gradient(net: nn.Module, x: Tensor) -> Tensor:
 def compare(problem: Problem, trains: bool, rounds: int, device: str) -> list[str]:
     net, x = problem.size.build(trains)
     runs = {residual: partial(step, residual, net, x) for residual in (problem.nested, problem.ours)}
-    nested, ours = interleaved(runs, rounds).values()
+    nested, ours = interleaved(runs, rounds, calls=3).values()
     torch.testing.assert_close(problem.ours(net, x), problem.nested(net, x), rtol=1e-3, atol=1e-5)
     memory = [peak_mib(run, device) for run in runs.values()]
     return [
-        f"{statistics.median(nested) * 1e3:.0f} ms",
+        f"{statistics.median(nested) * 1e3:.1f} ms",
         f"{ratio(nested, ours):.2f}x",
         "{:.0f} to {:.1f}".format(*memory),
     ]
@@ -66,7 +66,7 @@ def time_fusing(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    args = start(parser, rounds=5)
+    args = start(parser, rounds=3)
     if args.device != "cpu":  # a default device sends each operation through a hook in Python
         torch.set_default_device(args.device)
     header = [f"{mode}: {figure}" for mode in ("Training", "Evaluation") for figure in ("autograd", "speed", "MiB")]

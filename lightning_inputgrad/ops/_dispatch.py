@@ -69,6 +69,8 @@ _AUTOGRAD = _Prices(40, 600_000, 500_000, weight_in_pass=12)
 _KERNEL = _Prices(7, 1_300_000, 20_000, weight=110)
 _TRACED_REPLAY = _Prices(40, 4_200_000, 30_000, weight=15)
 _TAPED_REPLAY = _Prices(40, 8_000_000, 30_000, weight=45)
+# What a replay pays on top for each number whose slopes are not written out.
+_SLOPES_BY_AUTOGRAD = 80
 # The forward path needs far less memory. So from these sizes of autograd's graph on, its work counts more. That is
 # fair to the time too, since a graph of that size is laid into fresh pages in each call.
 _LARGE_GRAPH_BYTES, _LARGE_GRAPH_FACTOR = 2**25, 1.1
@@ -277,7 +279,8 @@ def _kernel_pays(program: Program, cost: Cost, points: int, autograd: float) -> 
 
 def _replay_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
     prices = _TRACED_REPLAY if isinstance(program, trace.TracedProgram) else _TAPED_REPLAY
-    return _work(prices, program, cost.streams, points) < autograd
+    slopes = _SLOPES_BY_AUTOGRAD * program.autograd_entries
+    return _work(prices, program, cost.streams, points) + slopes < autograd
 
 
 def _autograd_work(program: Program, cost: Cost, points: int, trains: bool) -> float:

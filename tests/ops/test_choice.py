@@ -33,6 +33,10 @@ def engines_of(call, count):
     return letters
 
 
+def burgers_terms(net, x):
+    return ops.partials(net, x, ["", "t", "xx"], names="xt")
+
+
 def second_derivative(net, x):
     return d(d(ops.taylor(net, x.requires_grad_(), 2)[:, 0], x), x)
 
@@ -48,6 +52,8 @@ def second_derivative(net, x):
         (ops.laplacian, (3, 512), 256, "aarr"),
         (ops.laplacian, (3, 256, 1, nn.ELU), 512, "aarr"),
         (ops.jacobian, (16, 64), 1000, "aaaa"),
+        (burgers_terms, (2, 20, 1, nn.ELU), 40_000, "aaaa"),
+        (burgers_terms, (2, 20, 1, nn.Sigmoid), 40_000, "rr"),
         (second_derivative, (1, 32, 40, nn.ELU), 100, "arrr"),
     ],
 )

@@ -94,6 +94,8 @@ class Program:
         # Whether infinities are likely: a slope can be one, or a mask may hide one. Forward and reverse mode spread
         # them in different ways.
         self.has_poles = False
+        # How many numbers go through a function whose slopes are not written out.
+        self.autograd_entries = 0
         # Whether the first step takes the input's value alone, and its slopes from the directions.
         self.takes_plain_input = False
         # Answers that serve each further call with this program.

@@ -1,5 +1,6 @@
 """Operations that need no code of their own: pointwise ones, whose slopes autograd supplies, and factories."""
 
+import math
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def apply(
         raise Unsupported("it has no forward rule")
     if not rule.is_bounded:
         program.has_poles = True
+    program.autograd_entries += math.prod(operands[0].shape)
     return pointwise(program, operands[0], lambda v, order: slopes.by_autograd(function, v, order))
 
 
