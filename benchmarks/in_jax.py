@@ -69,9 +69,8 @@ def steps(kind: str, net: nn.Sequential, x: Tensor, expected: Tensor) -> dict[st
     ways = {series.__name__: partial(globals()[kind], series) for series in (by_jvp, by_jet)}
     if kind == "laplacian":
         ways["folx"] = lambda u, point: folx.forward_laplacian(u)(point).laplacian
-    layers = [
-        (jnp.array(layer.weight.numpy(force=True).T), jnp.array(layer.bias.numpy(force=True))) for layer in net[::2]
-    ]
+    # As lists, because `ops` must take a snapshot of each weight that NumPy could write to.
+    layers = [(jnp.array(layer.weight.T.tolist()), jnp.array(layer.bias.tolist())) for layer in net[::2]]
     points, found = jnp.array(x.numpy()), {}
     for name, way in ways.items():
         run = residual = jax.jit(jax.vmap(partial(at, way), (None, 0)))

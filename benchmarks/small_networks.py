@@ -59,7 +59,7 @@ def speedups(case: Case, points: int, trains: bool, args: argparse.Namespace) ->
         import in_jax
 
         runs |= in_jax.steps(case.kind, net, x, expected)
-    ours, nested, *others = interleaved(runs, args.rounds, calls=6).values()
+    ours, nested, *others = interleaved(runs, args.rounds, calls=3).values()
     return [ratio(nested, ours), *([min(ratio(other, ours) for other in others)] if others else [])]
 
 

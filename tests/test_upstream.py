@@ -24,7 +24,7 @@ NAMES = """
     torch.autograd.forward_ad._current_level  torch._guards.tracing  torch._inductor
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
     torch._C._autograd._get_sequence_nr  layer_norm._sequence_nr  torch._C._functions.AccumulateGrad
-    torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled
+    torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled  torch._C._DisableTorchDispatch
     tensor._backward_hooks  torch.autograd.Variable._execution_engine
     cdist._saved_x1  cdist._saved_x2  cdist._saved_p  pdist._saved_self  pdist._saved_p
     operation._schema  operation._overloadname

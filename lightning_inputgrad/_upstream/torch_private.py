@@ -240,6 +240,10 @@ def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def without_dispatch_modes() -> Any:
+    return torch._C._DisableTorchDispatch()
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether a subclass decides what each operation does, as a masked tensor does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

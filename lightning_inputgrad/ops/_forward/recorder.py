@@ -130,10 +130,11 @@ class Recorder(torch_private.DispatchMode):
         storage = tensor.untyped_storage()
         if self._writable:
             self._writable.discard(torch_private.key_of(storage))
-        # Torch pins the size of memory that it shares with NumPy.
-        self._uses.append(
-            (tensor, storage, tensor.data_ptr(), None if storage.resizable() else tensor.detach().clone())
-        )
+        copy = None
+        if not storage.resizable():  # torch pins the size of memory that it has ever shared with NumPy
+            with torch_private.without_dispatch_modes():
+                copy = tensor.detach().clone()
+        self._uses.append((tensor, storage, tensor.data_ptr(), copy))
 
     def check_grad_mode(self) -> None:
         """Call for each operation on a placeholder."""
