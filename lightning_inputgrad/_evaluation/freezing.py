@@ -5,27 +5,22 @@ parameter has a stand-in for its gradient, which raises if it is read.
 """
 
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache, partial, wraps
-from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_inputgrad._evaluation import watching
 from lightning_inputgrad._evaluation.stand_in import MissingGradient
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
-from lightning_inputgrad._utils.graph import nodes_behind, wrapping_backward
-from lightning_inputgrad._utils.patching import SharedSetting, add_note, overridden
+from lightning_inputgrad._utils.graph import nodes_behind
+from lightning_inputgrad._utils.patching import add_note
 
 _NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
 _FROZEN_NOTE = (
@@ -117,20 +112,13 @@ class Original:
             _set_flag(self.parameter, actual)
 
 
-class _Active(threading.local):
-    def __init__(self) -> None:
-        self.freezes: list[Freeze] = []
-
-
-_active = _Active()
-
-
 class Freeze:
     """Freezes all parameters but those in ``patterns``, and puts every flag and pending gradient back afterwards."""
 
     def __init__(self, module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> None:
         self._module, self._patterns, self._wrapper = module, patterns, wrapper
         self._undo, self._during_thaw = ExitStack(), ExitStack()
+        self._has_copied = False
         # All of these go by the id of a parameter.
         self.originals: dict[int, Original] = {}
         self._copies: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
@@ -146,15 +134,15 @@ class Freeze:
             for parameter in self._module.parameters()
         }
         with ExitStack() as undo:
-            _active.freezes.append(self)
-            undo.callback(_active.freezes.remove, self)
+            watching.active.freezes.append(self)
+            undo.callback(watching.active.freezes.remove, self)
             undo.callback(self._restore)
             for original in self.originals.values():
                 # Frozen parameters give up their gradient too: attack and saliency code calls `zero_grad()`.
                 original.parameter.grad = None
                 if original.parameter not in kept:
                     _set_flag(original.parameter, False)
-            undo.enter_context(_WATCHING)
+            undo.enter_context(watching.WATCHING)
             self._undo = undo.pop_all()
         for parameter in kept:
             self._keep_from_ddp(parameter)
@@ -200,6 +188,14 @@ class Freeze:
         self._frozen_by_program.discard(id(copy))  # the id may have been that of an earlier copy
         if self._would_train(parameter) and id(parameter) not in self._frozen_by_program:
             self._copies[id(copy)] = copy
+            if not self._has_copied:
+                self._has_copied = True
+                self._undo.enter_context(watching.WATCHING_FLAGS)
+
+    def note_reading(self, parameter: nn.Parameter, is_for_optimizer: bool) -> None:
+        """Programs choose what to train by the flag, and would silently pass over what we have frozen."""
+        if is_for_optimizer or id(parameter) in self._copies:
+            self.thaw([parameter])
 
     def thaw(self, parameters: Iterable[nn.Parameter]) -> None:
         has_static_graph = self._wrapper is not None and self._wrapper.static_graph
@@ -208,7 +204,7 @@ class Freeze:
                 continue
             if not parameter.requires_grad and not (has_static_graph and id(parameter) in self.originals):
                 if not self._thawed:
-                    self._during_thaw.enter_context(_DETACHING_NUMPY)
+                    self._during_thaw.enter_context(watching.DETACHING_NUMPY)
                 _set_flag(parameter, True)
                 self._keep_from_ddp(parameter)
                 self._thawed[id(parameter)] = parameter, torch_private.next_node_number()
@@ -240,89 +236,6 @@ class Freeze:
         if self._wrapper is not None and is_new and parameter.requires_grad:
             self._hidden_from_ddp.add(id(parameter))
             self._undo.enter_context(_hidden_from_reducer(parameter, self._wrapper))
-
-
-@contextmanager
-def _watching() -> Iterator[None]:
-    """Tell the freezes of a thread what its program does. Other threads have none."""
-    with ExitStack() as stack:
-        then: Any
-        for kind, name, then in [
-            (Optimizer, "add_param_group", _thaw),
-            (Optimizer, "zero_grad", _thaw),
-            (nn.Parameter, "__deepcopy__", _note_copy),
-            (nn.Parameter, "requires_grad_", _note_call),
-            (nn.Parameter, "__setattr__", _note_assignment),
-        ]:
-            stack.enter_context(overridden(kind, name, _followed_by(getattr(kind, name), then)))
-        stack.enter_context(register_optimizer_step_pre_hook(_refuse_missing_gradients))
-        stack.enter_context(wrapping_backward(_marking_missing_gradients))
-        yield
-
-
-def _detached_numpy(tensor: Tensor, **options: Any) -> Any:
-    """Code that zeroes an optimizer out of habit does not expect the graph that a thaw gives its results."""
-    return super(Tensor, tensor.detach() if _active.freezes else tensor).numpy(**options)
-
-
-_WATCHING = SharedSetting(_watching)
-_DETACHING_NUMPY = SharedSetting(partial(overridden, Tensor, "numpy", _detached_numpy))
-
-
-@cache
-def _followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
-    @torch.compiler.disable
-    @wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        if _active.freezes:
-            with torch_private.without_function_modes():
-                then(result, *args, **kwargs)
-        return result
-
-    return wrapper
-
-
-def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _thaw(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-    for freeze in _active.freezes:
-        freeze.thaw(_parameters_of(optimizer))
-
-
-def _note_copy(copy: nn.Parameter, parameter: nn.Parameter, memo: dict) -> None:
-    for freeze in _active.freezes:
-        freeze.note_copy(parameter, copy)
-
-
-def _note_call(_: Tensor, parameter: nn.Parameter, requires_grad: bool = True) -> None:
-    _active.freezes[-1].note_flag(parameter, requires_grad)
-
-
-def _note_assignment(_: None, parameter: nn.Parameter, name: str, value: Any) -> None:
-    if name == "requires_grad":
-        _active.freezes[-1].note_flag(parameter, value)
-
-
-@torch.compiler.disable
-def _refuse_missing_gradients(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    """Before the optimizer has changed its state. One with a closure may still zero them."""
-    if _active.freezes and not any(map(callable, (*args[1:], *kwargs.values()))):
-        with torch_private.without_function_modes():
-            for parameter in _parameters_of(optimizer):
-                if isinstance(parameter.grad, MissingGradient):
-                    parameter.grad.value()
-
-
-def _marking_missing_gradients(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
-    result = run()
-    if backward_pass.fills_grad and not backward_pass.inputs and not torch_private.is_in_backward():
-        with torch_private.without_function_modes():
-            for freeze in _active.freezes:
-                freeze.mark_missing_gradients(backward_pass)
-    return result
 
 
 @contextmanager

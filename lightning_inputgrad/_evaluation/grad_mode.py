@@ -22,7 +22,7 @@ from lightning_inputgrad._evaluation.freezing import Freeze, lacks_graph
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass, next_node_number, node_number
 from lightning_inputgrad._utils.graph import wrapping_backward
-from lightning_inputgrad._utils.patching import SharedSetting, add_note, overridden
+from lightning_inputgrad._utils.patching import SharedSetting, add_note, is_programs, overridden
 
 _TWO_MEANINGS = (
     "This derivative has two meanings, and lightning_inputgrad will not guess. It is taken of something from a "
@@ -39,14 +39,6 @@ _OFF_NOTE = "With `enable_grad=False`, only what runs inside `torch.enable_grad(
 _UNWANTED_GRAPH = re.compile(
     "that requires grad|requires_grad flags of leaf|don't support automatic differentiation|Cowardly refusing"
     "|backward through the graph a second time|created explicitly by the user|out of memory|can't allocate memory"
-)
-_LIBRARIES = (
-    "torch.",
-    "torchmetrics.",
-    "pytorch_lightning.",
-    "lightning.",
-    "lightning_fabric.",
-    "lightning_inputgrad.",
 )
 
 
@@ -202,8 +194,7 @@ def _end_of(node: Any) -> Any:
 
 
 def _is_programs(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__") or "torch."  # the compiler generates code that has no module
-    return module == torch_private.DECORATOR_MODULE or not module.startswith(_LIBRARIES)
+    return frame.f_globals.get("__name__") == torch_private.DECORATOR_MODULE or is_programs(frame)
 
 
 def _enter(mode: StockGradMode, block: Any, frame: FrameType) -> None:

@@ -5,7 +5,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
+
+_LIBRARIES = (
+    "torch.",
+    "torchmetrics.",
+    "pytorch_lightning.",
+    "lightning.",
+    "lightning_fabric.",
+    "lightning_inputgrad.",
+)
 
 
 class Patch(partial):
@@ -85,6 +95,12 @@ class SharedSetting:
             self._users -= 1
             if not self._users:
                 self._active.__exit__(None, None, None)
+
+
+def is_programs(frame: FrameType) -> bool:
+    """Whether a call of a patched method comes from the user's program."""
+    module = frame.f_globals.get("__name__") or "torch."  # the compiler generates code that has no module
+    return not module.startswith(_LIBRARIES)
 
 
 def add_note(error: BaseException, note: str) -> None:

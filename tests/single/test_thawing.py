@@ -13,7 +13,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.testing import assert_close
 
 import lightning_inputgrad
-from lightning_inputgrad import InputGradCallback, input_grad_mode
+from lightning_inputgrad import InputGradCallback, input_grad_mode, ops
 from tests.support.models import Wave, flags, loader, module, points, trainer, weights
 
 
@@ -42,6 +42,18 @@ def copy_with_a_frozen_part(self, x):
     net = copy.deepcopy(self.net)
     net.head.weight.requires_grad = False
     return tune(net, torch.optim.SGD(net.parameters(), 0.1), x)
+
+
+def copy_chosen_by_its_flags(self, x):
+    net = nn.Sequential(copy.deepcopy(self.net), nn.PReLU(device=x.device))
+    return tune(net, torch.optim.SGD([weight for weight in net.parameters() if weight.requires_grad], 0.1), x)
+
+
+def filtered_for_the_optimizer(self, x):
+    net = nn.Sequential(self.net, nn.PReLU(device=x.device))
+    return tune(
+        net, torch.optim.SGD([{"params": filter(lambda weight: weight.requires_grad, net.parameters())}], 0.1), x
+    )
 
 
 def chosen_by_hand(self, x):
@@ -82,7 +94,11 @@ def build(step, **hooks):
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    "step", [new_optimizer, older_optimizer, tuned_copy, copy_with_a_frozen_part, chosen_by_hand, zeroed_in_every_way]
+    "step",
+    [
+        *(new_optimizer, older_optimizer, tuned_copy, copy_with_a_frozen_part, chosen_by_hand, zeroed_in_every_way),
+        *(copy_chosen_by_its_flags, filtered_for_the_optimizer),
+    ],
 )
 def test_equals_plain_torch(step, accelerator):
     ours, plain = build(step), build(step)
@@ -153,6 +169,16 @@ def test_a_copy_that_outlives_the_evaluation_has_the_users_flags():
         kept = copy.deepcopy(net)
         saliency(module(pl, kept), points(2))
     assert [(parameter.requires_grad, parameter.grad) for parameter in kept.parameters()] == [(True, None)] * 2
+
+
+def test_a_copy_stays_frozen_under_the_compiler_and_ops_and_torch_is_left_as_it_was():
+    torch.compiler.reset()
+    with input_grad_mode(Wave()) as net:
+        kept = copy.deepcopy(net)
+        assert not torch.compile(kept, backend="eager", fullgraph=True)(points(2)).requires_grad
+        assert not ops.laplacian(kept, points(2)).requires_grad
+        assert not any(flags(net).values())
+    assert "requires_grad" not in vars(nn.Parameter)
 
 
 def test_tuning_a_part_that_stock_lightning_would_leave_alone_has_two_meanings():
