@@ -39,8 +39,23 @@ def _terminated(rank, hook, who):
     ],
 )
 def test_every_rank_ends_with_its_hooks(hook, who, steps):
-    assert [error.kind for error in attempt(_terminated, 2, hook, who, deadline=30)] == ["SIGTERMException"] * 2
+    errors = attempt(_terminated, 2, hook, who, deadline=30)
+    assert [error.kind for error in errors] == ["SIGTERMException"] * 2, errors[1].trace
     said = [Path(f"hook{rank}").read_text() for rank in range(2)]
     assert Path("rescued.ckpt").exists()
     if lightning_private.broadcasts_sigterm(trainer(pl)):  # before that, the others may have begun another batch
         assert said == [f"SIGTERMException True {steps}"] * 2
+
+
+def _fails_while_the_other_is_in_backward(rank):
+    def fail(self, *_):
+        if rank == 1:
+            raise KeyError("the cause")
+
+    saver = callback(pl, on_exception=lambda self, lightning, *_: lightning.save_checkpoint("rescued.ckpt"))
+    ddp_trainer(saver, num_sanity_val_steps=0).fit(module(pl, on_before_backward=fail), loader(12), loader(12))
+
+
+def test_hooks_can_save_after_a_rank_was_freed_from_a_collective():
+    assert [error.kind for error in attempt(_fails_while_the_other_is_in_backward, 2)] == ["RankSyncError", "KeyError"]
+    assert Path("rescued.ckpt").exists()

@@ -256,11 +256,18 @@ class Meetings:
 
     def all_stopped(self) -> bool:
         """Whether every rank has raised, so that they can still run collectives while they handle the error."""
-        return self.watchdog.all_stopped() and not self._group_is_broken
+        if not self.watchdog.all_stopped() or self._group_is_broken:
+            return False
+        with suppress(StoreLost):
+            return not self.store.ask(partial(self.store.count, "broken"))
+        return True
 
     def report(self, failure: Failure, kill_children: Callable[[], None]) -> None:
         """Tell the other ranks that this one has raised."""
         self._reported = self._reported or failure
+        if self._group_is_broken:  # which the others would learn only from an error in their next collective
+            with suppress(StoreLost):
+                self.store.ask(partial(self.store.count, "broken", 1))
         self.watchdog.report(self._reported, partial(self._at_exit, kill_children), self._drain)
 
     def raise_if_failed(self) -> None:

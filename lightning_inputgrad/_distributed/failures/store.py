@@ -28,7 +28,7 @@ BRIEF_TICKS = 12
 
 EMPTY = b"-"
 _VALUES = ("release", "failure", "roll call", "leaving")
-_COUNTERS = ("arrivals", "stopped", "lingering", "done")
+_COUNTERS = ("arrivals", "stopped", "broken", "lingering", "done")
 
 
 class StoreLost(RuntimeError):
@@ -46,7 +46,8 @@ def heartbeat_key(rank: int) -> str:
 class Store:
     """Only one thread touches the client, because a call to a frozen host never returns.
 
-    ``read``, ``write``, ``swap``, ``count`` and ``erase`` belong on that thread: inside ``ask`` or the ``tick``.
+    ``read``, ``write``, ``count`` and ``erase`` belong on that thread: inside ``ask`` or the ``tick``. None uses
+    ``compare_set``, which in torch 2.3 builds its result without the GIL, and crashes a process with threads.
     """
 
     def __init__(self, client: Any, prefix: str, rank: int, world_size: int) -> None:
@@ -105,10 +106,6 @@ class Store:
 
     def write(self, values: dict[str, bytes]) -> None:
         self._use(self._client.multi_set, list(map(self._key, values)), list(values.values()))
-
-    def swap(self, name: str, expected: bytes, value: bytes) -> bytes:
-        """Set a key if it holds what is ``expected``, and return what it holds then."""
-        return self._use(self._client.compare_set, self._key(name), expected, value)
 
     def count(self, name: str, amount: int = 0) -> int:
         return self._use(self._client.add, self._key(name), amount)

@@ -186,22 +186,23 @@ class Watchdog:
         since_roll_call = self._ticks_unchanged("roll call", roll_call)
         if not is_waiting or waited < _QUIET_TICKS:
             if roll_call == self._own_roll_call != EMPTY:
-                self._store.swap("roll call", roll_call, EMPTY)
+                self._store.write({"roll call": EMPTY})
             self._diagnosis = None
         elif roll_call == self._own_roll_call != EMPTY and self._diagnosis is not None:
             self._diagnosis.clock.elapsed()
             longest = min(_LONGEST_ROLL_TICKS, (position.limit or float("inf")) / self._store.tick / 8)
             if since_roll_call + 1 >= max(_SHORTEST_ROLL_TICKS, min(waited / 4, longest)):
                 self._diagnose(self._diagnosis, leaving, lag=(since_roll_call + 1) * self._store.tick)
-                self._call_the_roll(roll_call)
+                self._call_the_roll()
         elif roll_call == EMPTY or since_roll_call > 2 * _LONGEST_ROLL_TICKS:  # its caller may be dead too
             self._diagnosis = Diagnosis(self._store.rank, self._store.tick, _is_gone)
-            self._call_the_roll(roll_call)
+            self._call_the_roll()
 
-    def _call_the_roll(self, last: bytes) -> None:
+    def _call_the_roll(self) -> None:
+        """Of several ranks that do this at once, the last one keeps the job."""
         self._beats += 1
         self._own_roll_call = f"{self._store.rank} {self._beats}".encode()
-        self._store.swap("roll call", last, self._own_roll_call)
+        self._store.write({"roll call": self._own_roll_call})
 
     def _diagnose(self, diagnosis: Diagnosis, leaving: bytes, lag: float) -> None:
         waiting, limit, is_last = self._heartbeat(), self._position.limit, self._position.in_last_meeting
@@ -221,7 +222,10 @@ class Watchdog:
 
     def _publish(self, failure: Failure) -> None:
         # The first failure wins; later ones are usually its consequences.
-        self._learn(pickle.loads(self._store.swap("failure", EMPTY, pickle.dumps(failure))))
+        (earlier,) = self._store.read("failure")
+        if earlier == EMPTY:
+            self._store.write({"failure": pickle.dumps(failure)})
+        self._learn(failure if earlier == EMPTY else pickle.loads(earlier))
 
     def _learn(self, failure: Failure) -> None:
         if self.failure is None:
