@@ -158,6 +158,6 @@ def _laid_out_like(argument: Tensor, original: Tensor) -> Tensor:
     """With its axes in the same order in memory, which decides what ``randn_like`` or dropout draws for each entry."""
     if original.is_contiguous() or argument.stride() == original.stride() or max(original.shape) == original.numel():
         return argument
-    strides = torch.empty_like(original.as_subclass(Tensor), device="meta").stride()
+    strides = torch.empty_like(torch.empty_strided(original.shape, original.stride(), device="meta")).stride()
     order = sorted(range(original.ndim), key=lambda axis: -strides[axis])
     return argument.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

@@ -216,11 +216,11 @@ def test_other_threads_are_not_checked_and_torch_is_left_as_it_was():
 
 
 def test_compiled_code_with_a_block_gets_no_graph_break():
-    @torch.compile(backend="eager", fullgraph=True)
     def energy(x):
         with torch.enable_grad():
             y = x.sin()
         with torch.no_grad(), torch.set_grad_enabled(False):
             return y * 2
 
-    assert_close(predicted(lambda self, x: energy(x), InputGradCallback()), 2 * points(5).sin())
+    compiled = torch.compile(energy, backend="eager", fullgraph=True)
+    assert_close(predicted(lambda self, x: compiled(x), InputGradCallback()), 2 * points(5).sin())

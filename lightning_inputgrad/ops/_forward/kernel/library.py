@@ -51,7 +51,7 @@ def load(dtype: torch.dtype) -> Library | None:
         return None
     command = [path, *compiler[1:], *_FLAGS, *_instruction_set(), f"-DREAL={_REALS[dtype]}"]
     # With GCC on Linux the kernel shares torch's OpenMP threads. Any other OpenMP would clash with torch's.
-    shares_threads = sys.platform == "linux" and "clang" not in Path(path).resolve().name
+    shares_threads = sys.platform == "linux" and "clang" not in Path(path).resolve().name and _can_release_threads()
     for options in (["-fopenmp"], []) if shares_threads else ([],):
         try:
             return _built([*command, *options])
@@ -59,6 +59,13 @@ def load(dtype: torch.dtype) -> Library | None:
             _log.debug("Building the kernel failed: %s\n%s", error, getattr(error, "stderr", ""))
     _say_what_is_lost(f"{compiler[0]} failed")
     return None
+
+
+def _can_release_threads() -> bool:
+    """A fork needs that, and the OpenMP that older torch brings is without it."""
+    with suppress(OSError):
+        return hasattr(ctypes.CDLL("libgomp.so.1"), "omp_pause_resource_all")
+    return False
 
 
 @cache
