@@ -21,7 +21,9 @@ def _terminated(rank, hook, who):
 
     def save(self, lightning, model, error):
         lightning.save_checkpoint("rescued.ckpt")
-        Path(f"hook{rank}").write_text(f"{type(error).__name__} {lightning.received_sigterm} {lightning.global_step}")
+        begun = lightning.fit_loop.epoch_loop.batch_progress.total.started
+        said = type(error).__name__, lightning.received_sigterm, lightning.global_step, begun
+        Path(f"hook{rank}").write_text(" ".join(map(str, said)))
 
     epochs = 1 if hook == "on_train_end" else 1000
     lightning = ddp_trainer(callback(pl, on_exception=save), max_epochs=epochs, num_sanity_val_steps=0)
@@ -44,7 +46,7 @@ def test_every_rank_ends_with_its_hooks(hook, who, steps):
     said = [Path(f"hook{rank}").read_text() for rank in range(2)]
     assert Path("rescued.ckpt").exists()
     if lightning_private.broadcasts_sigterm(trainer(pl)):  # before that, the others may have begun another batch
-        assert said == [f"SIGTERMException True {steps}"] * 2
+        assert said == [f"SIGTERMException True {steps} {steps}"] * 2
 
 
 def _fails_while_the_other_is_in_backward(rank):
