@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -86,15 +87,16 @@ class SharedSetting:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._active = self._setting()
-                self._active.__enter__()
+                # A context variable, as in `sdpa_kernel`, can be reset only in the context that has set it.
+                self._active, self._context = self._setting(), copy_context()
+                self._context.run(self._active.__enter__)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._active.__exit__(None, None, None)
+                self._context.run(self._active.__exit__, None, None, None)
 
 
 def is_programs(frame: FrameType) -> bool:

@@ -91,7 +91,7 @@ MISTAKES = {
     "a stored slope": (lambda p: custom(lambda ctx, x: ctx.slope)(3 * p), "xx"),
     "once differentiable": (custom(lambda ctx, x: x.cos(), once_differentiable), "xx"),
     "a hook": (with_a_clipping_hook, "t"),
-    "no derivative in torch": (lambda p: p + torch.special.bessel_j0(3 * p), "x"),
+    "no derivative in torch": (lambda p: p + torch.special.airy_ai(-3 * p), "x"),
     "an inner derivative without a graph": (lambda p: p + torch.autograd.grad(p.sin().sum(), p)[0], "x"),
     "a block without grad": (lambda p: p + torch.no_grad()(torch.square)(p), "t"),
     "a straight-through step": (lambda p: p + (p.round() - p).detach(), "x"),

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 from tests.ops.oracle import rows
+from tests.support.models import GEOMETRIC_IMPORTS
 
 
 def neighbours(positions, batch):
@@ -46,8 +47,9 @@ def test_blocks_and_their_weight_gradients(batch):
     assert_close(*(torch.autograd.grad(loss, model.net[0].weight) for loss in losses))
 
 
+@pytest.mark.skipif(not GEOMETRIC_IMPORTS, reason="PyTorch Geometric does not support this torch")
 def test_schnet_in_inference_mode():
-    models = pytest.importorskip("torch_geometric.nn.models")
+    from torch_geometric.nn import models
 
     def graph(positions, batch):
         first, second = edges = neighbours(positions, batch)
