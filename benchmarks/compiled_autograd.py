@@ -8,22 +8,16 @@ from functools import partial
 
 import torch
 from measuring import interleaved, print_table, ratio, start
-from problems import LAPLACIANS, Size, nested_laplacian, slope, step
-from torch import Tensor, nn
+from problems import LAPLACIANS, Size, laplacian_of_marked, nested_laplacian, step
 
 from lightning_inputgrad import ops
-
-
-def traceable_laplacian(net: nn.Module, x: Tensor) -> Tensor:
-    """The compiler needs ``x`` to be marked before the call."""
-    first = slope(net(x), x)
-    return sum(slope(first[:, i], x)[:, i : i + 1] for i in range(x.shape[1]))
 
 
 def compare(size: Size, trains: bool, rounds: int) -> list[str]:
     net, x = size.build(trains)
     torch.compiler.reset()
-    compiled = torch.compile(traceable_laplacian, fullgraph=True, dynamic=False)
+    # The compiler needs `x` to be marked before the call.
+    compiled = torch.compile(laplacian_of_marked, fullgraph=True, dynamic=False)
     residuals = [nested_laplacian, ops.laplacian, lambda net, x: compiled(net, x.detach().requires_grad_())]
     began = time.perf_counter()
     step(residuals[-1], net, x)

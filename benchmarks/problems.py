@@ -1,6 +1,6 @@
 """The networks that the benchmarks of ``ops`` share, and how their derivatives are usually taken."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -40,7 +40,10 @@ def slope(y: Tensor, x: Tensor) -> Tensor:
 
 def nested_laplacian(net: nn.Module, x: Tensor) -> Tensor:
     """What a PINN's residual function usually does."""
-    x = x.detach().requires_grad_(True)
+    return laplacian_of_marked(net, x.detach().requires_grad_(True))
+
+
+def laplacian_of_marked(net: nn.Module, x: Tensor) -> Tensor:
     first = slope(net(x), x)
     return sum(slope(first[:, i], x)[:, i : i + 1] for i in range(x.shape[1]))
 
@@ -54,15 +57,6 @@ def nested_burgers(net: nn.Module, x: Tensor) -> Tensor:
 def burgers(net: nn.Module, x: Tensor, fused: bool = False) -> Tensor:
     u, u_t, u_x, u_xx = ops.partials(net, x, ["", "t", "x", "xx"], names="xt", fused=fused)
     return u_t + u * u_x - 0.01 * u_xx
-
-
-def nested_partials(wanted: Sequence[tuple[int, ...]], net: nn.Module, x: Tensor) -> Tensor:
-    """Their sum. Each backward pass that several of them need is taken once."""
-    x = x.detach().requires_grad_(True)
-    gradients = {(): slope(net(x), x)}
-    for prefix in sorted({index[:length] for index in wanted for length in range(1, len(index))}, key=len):
-        gradients[prefix] = slope(gradients[prefix[:-1]][:, prefix[-1]], x)
-    return sum(gradients[index[:-1]][:, index[-1], None] for index in wanted)
 
 
 def step(residual: Residual, net: nn.Module, x: Tensor) -> None:
