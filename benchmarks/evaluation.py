@@ -83,7 +83,7 @@ def training_seconds(has_callback: bool) -> float:
 
 def epoch_seconds(has_callback: bool) -> float:
     data = DataLoader([torch.randn(64, 3)], batch_size=None)
-    trainer(has_callback, devices=1, max_epochs=30).fit(model := Forces(), data, data)
+    trainer(has_callback, devices=1, max_epochs=100).fit(model := Forces(), data, data)
     return model.seconds_a_step("training")
 
 

@@ -137,7 +137,7 @@ class Collectives(Participant):
         kind = type(dist.group.WORLD)
         for name in names:
             if hasattr(kind, name):
-                self._raw_calls.enter_context(overridden(kind, name, self._checking(name, getattr(kind, name))))
+                self._raw_calls.enter_context(overridden((kind, name, self._checking(name, getattr(kind, name)))))
 
     def _checking(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @torch.compiler.disable

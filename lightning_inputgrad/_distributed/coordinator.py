@@ -100,7 +100,7 @@ class Coordinator(Participant):
         kind = type(self.trainer)
         stock = kind.log_dir.fget
         answer = property(lambda trainer: log_dir if trainer is self.trainer else stock(trainer))
-        return overridden(kind, "log_dir", answer)
+        return overridden((kind, "log_dir", answer))
 
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         self.meetings.advance()

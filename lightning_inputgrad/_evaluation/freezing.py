@@ -140,7 +140,7 @@ class Freeze:
             for original in self.originals.values():
                 # Frozen parameters give up their gradient too: attack and saliency code calls `zero_grad()`.
                 original.parameter.grad = None
-                if original.parameter not in kept:
+                if not kept or original.parameter not in kept:
                     _set_flag(original.parameter, False)
             undo.enter_context(watching.WATCHING)
             self._undo = undo.pop_all()
@@ -154,15 +154,20 @@ class Freeze:
     def _restore(self) -> None:
         self._wrapper = None
         self._during_thaw.close()
-        for copy in list(self._copies.values()):
+        for copy in list(self._copies.values()) if self._has_copied else ():
             if id(copy) not in self._frozen_by_program and copy.is_leaf:
                 _set_flag(copy, True)
             if isinstance(copy.grad, MissingGradient):
                 copy.grad = None
-        with ExitStack() as stack:  # which goes on past one that fails
-            for original in self.originals.values():
-                stack.callback(original.restore)
-        self.originals, self._thawed = {}, {}
+        originals, self.originals, self._thawed = self.originals, {}, {}
+        failures = []
+        for original in originals.values():
+            try:
+                original.restore()
+            except Exception as error:  # which must not leave the others frozen
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
     def refreeze(self) -> None:
         """End the thaw that an optimizer has caused."""

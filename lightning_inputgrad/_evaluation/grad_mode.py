@@ -10,7 +10,7 @@ import re
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -58,7 +58,7 @@ _active = _Active()
 
 
 class StockGradMode:
-    """Follows, in one thread, the grad mode that stock Lightning would have."""
+    """Follows, inside its block and in one thread, the grad mode that stock Lightning would have."""
 
     def __init__(self, freeze: Freeze) -> None:
         self._freeze = freeze
@@ -73,14 +73,14 @@ class StockGradMode:
         # For the current step or hook.
         self.has_block = self._needs_us = False
 
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        outer, _active.mode = _active.mode, self
-        try:
-            with _WATCHING:
-                yield
-        finally:
-            _active.mode = outer
+    def __enter__(self) -> "StockGradMode":
+        _WATCHING.__enter__()
+        self._outer, _active.mode = _active.mode, self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _active.mode = self._outer
+        _WATCHING.__exit__()
 
     def begin(self, is_batch: bool) -> None:
         """A batch or a group of hooks begins."""
@@ -239,19 +239,23 @@ def _checking(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
     return _active.mode.run_backward(run, backward_pass)
 
 
+_REPORTS = (
+    (torch.enable_grad, "__enter__", _enter),
+    (torch.enable_grad, "__exit__", _exit),
+    (torch.inference_mode, "__enter__", _enter),
+    (torch.inference_mode, "__exit__", _exit),
+    # It acts when it is made. As a decorator it takes that back, and is entered for each call.
+    (torch.set_grad_enabled, "__init__", _set),
+    (torch.set_grad_enabled, "__call__", _unset),
+    (torch.set_grad_enabled, "__enter__", _set),
+    (torch.set_grad_enabled, "__exit__", _unset),
+)
+
+
 @contextmanager
 def _watching() -> Iterator[None]:
-    reports: dict[type, dict[str, Any]] = {
-        torch.enable_grad: {"__enter__": _enter, "__exit__": _exit},
-        torch.inference_mode: {"__enter__": _enter, "__exit__": _exit},
-        # It acts when it is made. As a decorator it takes that back, and is entered for each call.
-        torch.set_grad_enabled: {"__init__": _set, "__call__": _unset, "__enter__": _set, "__exit__": _unset},
-    }
-    with ExitStack() as stack:
-        for kind, methods in reports.items():
-            for name, report in methods.items():
-                stack.enter_context(overridden(kind, name, _reporting(getattr(kind, name), report)))
-        stack.enter_context(wrapping_backward(_checking))
+    methods = [(kind, name, _reporting(getattr(kind, name), report)) for kind, name, report in _REPORTS]
+    with overridden(*methods), wrapping_backward(_checking):
         yield
 
 

@@ -1,8 +1,8 @@
 """Releasing the graphs that outputs and metric states would keep alive."""
 
 import weakref
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,7 +12,10 @@ from torchmetrics import Metric
 from lightning_inputgrad._upstream import torch_private, torchmetrics_private
 from lightning_inputgrad._utils.containers import detached, map_tensors, tensors_in
 
+_CONTAINERS, _DATA = (dict, list, tuple), {int, float, str, Tensor}
 _CONTAINER_DEPTH = 3
+# A container without a metric up to here holds data. A history of losses would make each validation longer.
+_LONGEST_SEARCH = 100
 
 
 def without_graph(output: Any) -> Any:
@@ -48,33 +51,53 @@ def metrics_of(trainer: Any) -> dict[str, Metric]:
         owners[name] = callback
     found: dict[int, tuple[str, Metric]] = {}
     for prefix, owner in owners.items():
+        # Submodules are among the attributes too, in the dict that `nn.Module` keeps them in.
+        registry = torch_private.child_slots(owner) if isinstance(owner, nn.Module) else None
         for name, value in getattr(owner, "__dict__", {}).items():
-            if not (isinstance(value, nn.Module) or (isinstance(value, (dict, list, tuple)) and value)):
-                continue
-            # Submodules are among these too, in the dict that `nn.Module` keeps them in.
-            is_registry = isinstance(owner, nn.Module) and value is torch_private.child_slots(owner)
-            for path, metric in _metrics_in(value, prefix if is_registry else f"{prefix}.{name}", _CONTAINER_DEPTH):
-                found.setdefault(id(metric), (path, metric))
+            if (issubclass(type(value), _CONTAINERS) and value) or issubclass(type(value), nn.Module):
+                for path, metric in _metrics_in(value, prefix if value is registry else f"{prefix}.{name}"):
+                    found.setdefault(id(metric), (path, metric))
     return dict(found.values())
 
 
-def _metrics_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Metric]]:
-    if isinstance(value, nn.Module):
-        yield from ((name, child) for name, child in value.named_modules(prefix=path) if isinstance(child, Metric))
-    elif depth and isinstance(value, (dict, list, tuple)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, (nn.Module, dict, list, tuple)):
-                yield from _metrics_in(item, f"{path}.{key}", depth - 1)
+def _metrics_in(holder: Any, path: str, depth: int = _CONTAINER_DEPTH) -> list[tuple[str, Metric]]:
+    if isinstance(holder, nn.Module):
+        return [(name, child) for name, child in holder.named_modules(prefix=path) if Metric in type(child).__mro__]
+    first_items = islice(holder.values() if isinstance(holder, dict) else holder, _LONGEST_SEARCH)
+    if not depth or set(map(type, first_items)) <= _DATA:
+        return []
+    found: list[tuple[str, Metric]] = []
+    for position, (key, item) in enumerate(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if position == _LONGEST_SEARCH and not found:
+            break
+        if isinstance(item, (nn.Module, *_CONTAINERS)):
+            found += _metrics_in(item, f"{path}.{key}", depth - 1)
+    return found
 
 
 class GraphReleaser:
-    """Detaches metric states, at a cost that does not grow with the length of a list state."""
+    """Detaches the metric states of one run, at a cost for each batch that does not grow with a list state."""
 
-    def __init__(self, metrics: Iterable[Metric]) -> None:
-        self._metrics = list(metrics)
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        # Looked for only after the first batch, because hooks and the first step may create metrics.
+        self._metrics: list[Metric] = []
+        self._batches = 0
         self._last_seen: dict[tuple[int, str], tuple[int, Any]] = {}
 
-    def release(self) -> None:
+    def after_batch(self) -> None:
+        if not self._batches:
+            self._metrics = list(metrics_of(self._trainer).values())
+        self._batches += 1
+        self._release()
+
+    def after_epoch(self, has_user_hook: bool) -> None:
+        if self._batches != 1 or has_user_hook:  # which may have created more
+            self._metrics = list(metrics_of(self._trainer).values())
+        self._last_seen = {}
+        self._release()
+
+    def _release(self) -> None:
         for metric in self._metrics:
             for name in torchmetrics_private.tensor_attributes(metric):
                 state = getattr(metric, name)

@@ -5,7 +5,7 @@ parameters by ``requires_grad``, write to them in place or call ``numpy()``, all
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -34,19 +34,6 @@ class HookView(TorchFunctionMode):
     def __init__(self, freeze: Freeze) -> None:
         super().__init__()
         self._freeze = freeze
-
-    @staticmethod
-    @contextmanager
-    def shown(view: "HookView | None") -> Iterator[None]:
-        previous = torch_private.swap_function_mode(HookView, view)
-        try:
-            yield
-        finally:
-            torch_private.swap_function_mode(HookView, previous)
-
-    @classmethod
-    def hidden(cls) -> Any:
-        return cls.shown(None)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -92,6 +79,19 @@ class HookView(TorchFunctionMode):
         return id(base) in self._freeze.originals or (base.is_leaf and base.requires_grad)
 
 
+class showing:
+    """Hooks inside the block get ``view``, or with ``None`` the model as it is."""
+
+    def __init__(self, view: HookView | None) -> None:
+        self._view = view
+
+    def __enter__(self) -> None:
+        self._previous = torch_private.swap_function_mode(HookView, self._view)
+
+    def __exit__(self, *_: object) -> None:
+        torch_private.swap_function_mode(HookView, self._previous)
+
+
 # --- TorchScript, which writes the flags from C++, where the view does not answer ---
 
 _exported: list[Freeze] = []
@@ -107,21 +107,18 @@ def exporting_with_users_flags(freeze: Freeze) -> Iterator[None]:
         _exported.remove(freeze)
 
 
-@contextmanager
-def _patched_saves() -> Iterator[None]:
-    with ExitStack() as stack:
-        has_torchscript = hasattr(torch.jit, "script")  # torch 2.16 has none
-        for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule) if has_torchscript else ():
-            for name in ("save", "save_to_buffer"):
-                stack.enter_context(overridden(kind, name, _saving_users_flags(getattr(kind, name))))
-        yield
+def _patched_saves() -> AbstractContextManager:
+    has_torchscript = hasattr(torch.jit, "script")  # torch 2.16 has none
+    kinds = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule) if has_torchscript else ()
+    names = "save", "save_to_buffer"
+    return overridden(*[(kind, name, _saving_users_flags(getattr(kind, name))) for kind in kinds for name in names])
 
 
 @cache
 def _saving_users_flags(save: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(save)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with HookView.hidden(), ExitStack() as stack:
+        with showing(None), ExitStack() as stack:
             for freeze in reversed(_exported):
                 for original in freeze.originals.values():
                     if original.parameter.is_leaf:

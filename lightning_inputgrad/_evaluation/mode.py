@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._evaluation.freezing import Freeze, explain_freezing, parse_patterns
-from lightning_inputgrad._evaluation.hook_view import HookView, exporting_with_users_flags
-from lightning_inputgrad._evaluation.kernels import differentiable_kernels
+from lightning_inputgrad._evaluation.hook_view import exporting_with_users_flags, showing
+from lightning_inputgrad._evaluation.kernels import enter_differentiable_kernels
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors
 from lightning_inputgrad._utils.patching import patched
@@ -67,11 +67,11 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
 
 
 def _enter_mode(stack: ExitStack, model: nn.Module, patterns: tuple[str, ...]) -> nn.Module:
-    stack.enter_context(HookView.hidden())
-    stack.callback(remember_modes(model))
+    stack.enter_context(showing(None))
+    stack.callback(remember_modes(model.modules()))
     slots = torch_private.child_slots(model)
     module, wrapper = _without_ddp(slots.get(torch_private.FABRIC_CHILD, model))
-    enter_input_gradients(stack, module, patterns, wrapper)
+    enter_input_gradients(stack, module, module.modules(), patterns, wrapper)
     model.eval()
     if wrapper is not None and wrapper.device_ids:
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
@@ -88,18 +88,23 @@ def _enter_mode(stack: ExitStack, model: nn.Module, patterns: tuple[str, ...]) -
 
 
 def enter_input_gradients(
-    stack: ExitStack, module: nn.Module, patterns: tuple[str, ...], wrapper: DistributedDataParallel | None
+    stack: ExitStack,
+    module: nn.Module,
+    submodules: Iterable[nn.Module],
+    patterns: tuple[str, ...],
+    wrapper: DistributedDataParallel | None,
 ) -> Freeze:
     """What the context manager and the callback both do to a module, until ``stack`` is closed."""
     freeze = stack.enter_context(Freeze(module, patterns, wrapper))
-    stack.enter_context(differentiable_kernels(module, (original.parameter for original in freeze.originals.values())))
+    is_on_cpu = all(original.parameter.is_cpu for original in freeze.originals.values())
+    enter_differentiable_kernels(stack, submodules, is_on_cpu)
     stack.enter_context(exporting_with_users_flags(freeze))
     return freeze
 
 
-def remember_modes(module: nn.Module) -> Callable[[], None]:
-    """Return a function that puts each submodule back in the train or eval mode that it has now."""
-    modes = [(child, child.training) for child in module.modules()]
+def remember_modes(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """Return a function that puts each module back in the train or eval mode that it has now."""
+    modes = [(child, child.training) for child in modules]
 
     def restore() -> None:
         # Through `train`, in which some modules do work, such as unmerging adapters. Parents come first.

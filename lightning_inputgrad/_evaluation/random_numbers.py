@@ -114,7 +114,7 @@ class RandomNumbers(Participant):
             self._origins.note_draws(self._generators())
         self._set_states(outside)
         proceed()
-        for generator in self._generators():
+        for generator in self._generators() if self._seen_by_start_hooks else ():
             # A hook that puts back what it saved at the start means to leave the generator as it was.
             seen = self._seen_by_start_hooks.get(generator.name)
             if seen is not None and generator.name in outside and generator.get_state() == seen:
@@ -155,7 +155,7 @@ class RandomNumbers(Participant):
         return {generator.name: generator.get_state() for generator in self._generators()}
 
     def _set_states(self, states: States) -> None:
-        for generator in self._generators():
+        for generator in self._generators() if states else ():
             if generator.name in states:
                 generator.set_state(states[generator.name])
 
@@ -205,4 +205,4 @@ class _Origins:
 
 
 def _hashed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")

@@ -1,20 +1,23 @@
 """Input derivatives for each evaluation: frozen parameters, grad mode, marked batches and released graphs."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._evaluation.batches import InputMarker, Selector, apart_from_data_set
 from lightning_inputgrad._evaluation.freezing import Freeze, explain_freezing, kept_parameters, lacks_graph
 from lightning_inputgrad._evaluation.grad_mode import StockGradMode, explain_grad_mode
-from lightning_inputgrad._evaluation.graphs import GraphReleaser, KeptOutputs, metrics_of, without_graph
-from lightning_inputgrad._evaluation.hook_view import HookView
+from lightning_inputgrad._evaluation.graphs import GraphReleaser, KeptOutputs, without_graph
+from lightning_inputgrad._evaluation.hook_view import HookView, showing
 from lightning_inputgrad._evaluation.mode import enter_input_gradients, remember_modes
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private
+from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad._utils.patching import patched, replaced
 from lightning_inputgrad._utils.signals import close_whole, uninterrupted
 
@@ -29,12 +32,15 @@ class Scope(Participant):
     ) -> None:
         super().__init__(trainer)
         self._inputs, self._keep_trainable, self._enable_grad = inputs, keep_trainable, enable_grad
-        self._whole_run, self._until_end_hooks = ExitStack(), ExitStack()
+        self._until_end_hooks = ExitStack()
+        self._prefix = lightning_private.hook_prefix(self.stage)
+        self._is_open = False
+        self._bypassed_wrapper: DistributedDataParallel | None = None
         self._freeze: Freeze | None = None
         self._view: HookView | None = None
         self._stock_mode: StockGradMode | None = None
         self._marker, self._outputs = InputMarker(inputs), KeptOutputs()
-        self._graphs: GraphReleaser | None = None
+        self._graphs = GraphReleaser(trainer)
         self._is_running = self._has_batch_hooks = False
         self._unmarked_loader: int | None = None
 
@@ -46,13 +52,14 @@ class Scope(Participant):
     def around_run(self, proceed: Proceed) -> Any:
         # The batch size finder starts runs from inside a hook of a run.
         is_nested, self._is_running = self._is_running, True
-        with HookView.hidden():
+        with showing(None):
             if is_nested:
                 self.close()
-            restore_modes = remember_modes(self.trainer.lightning_module)
+            modules = list(self.trainer.lightning_module.modules())
+            restore_modes = remember_modes(modules)
             try:
-                with torch.inference_mode(False):
-                    self._open()
+                with nullcontext() if is_recording() else torch.inference_mode(False):
+                    self._open(modules)
                     return proceed()
             except BaseException as error:
                 explain_freezing(error)
@@ -63,43 +70,52 @@ class Scope(Participant):
                 self.close()
                 self._is_running = is_nested
                 if is_nested:
-                    self._open()
+                    self._open(modules)
 
     def close(self) -> None:
-        close_whole(self._whole_run)
+        # After each run, and once more after the Trainer call, in case a Ctrl-C has cut it short.
+        self._unfreeze()
+        if self._bypassed_wrapper is not None:
+            self.trainer.strategy.model = self._bypassed_wrapper
+            self._bypassed_wrapper = None
+
+    def _unfreeze(self) -> None:
+        if self._is_open:
+            close_whole(self._until_end_hooks)
+            self._view = self._stock_mode = None
+            self._is_open = False
 
     @uninterrupted()
-    def _open(self) -> None:
-        module, wrapper, enter = self.trainer.lightning_module, self.ddp_wrapper(), self._whole_run.enter_context
+    def _open(self, modules: list[nn.Module]) -> None:
+        module, wrapper, stack = self.trainer.lightning_module, self.ddp_wrapper(), self._until_end_hooks
+        self._is_open = True
         if wrapper is not None:
             # With grad mode on, each forward through the wrapper would be a collective.
-            enter(replaced(self.trainer.strategy, "model", module))
-        enter(replaced(self.loop, "inference_mode", False))
-        if self.stage == "predict":
-            for callback in self.trainer.callbacks:
-                if hasattr(callback, "write_on_batch_end"):
-                    enter(patched(callback, "write_on_batch_end", _write_without_graph))
-        stack = enter(self._until_end_hooks)
-        self._freeze = enter_input_gradients(stack, module, self._keep_trainable, wrapper)
-        stack.enter_context(replaced(self, "_view", HookView(self._freeze)))
+            self._bypassed_wrapper, self.trainer.strategy.model = wrapper, module
+        if self.loop.inference_mode:
+            stack.enter_context(replaced(self.loop, "inference_mode", False))
+        for writer in self._writers():
+            stack.enter_context(patched(writer, "write_on_batch_end", _write_without_graph))
+        self._freeze = enter_input_gradients(stack, module, modules, self._keep_trainable, wrapper)
+        self._view = HookView(self._freeze)
         if self._enable_grad is None:
-            stock_mode = StockGradMode(self._freeze)
-            stack.enter_context(stock_mode.following())
-            stack.enter_context(replaced(self, "_stock_mode", stock_mode))
-        self._marker, self._graphs = InputMarker(self._inputs), None
+            self._stock_mode = stack.enter_context(StockGradMode(self._freeze))
+        self._marker, self._graphs = InputMarker(self._inputs), GraphReleaser(self.trainer)
 
     def around_setup_data(self, proceed: Proceed) -> None:
         if self._is_running and self._enable_grad is not False:
             # The first call inside the loop's `no_grad`, which puts grad mode back when the run ends.
             torch.set_grad_enabled(True)
-        self._run_hooks(proceed)
+        if lightning_private.keeps_loaders(self.loop):
+            proceed()
+        else:
+            self._run_hooks(proceed)
 
     def around_start_hooks(self, proceed: Proceed) -> None:
         self._run_hooks(proceed)
         # The view has a cost for each operation, so batches skip it unless the user has a batch hook.
-        prefix = f"on_{lightning_private.hook_prefix(self.stage)}_batch"
-        names = f"{prefix}_start", f"{prefix}_end", *_TRANSFER_HOOKS
-        self._has_batch_hooks = lightning_private.has_user_hook(self.trainer, *names)
+        names = f"on_{self._prefix}_batch_start", f"on_{self._prefix}_batch_end", *_TRANSFER_HOOKS
+        self._has_batch_hooks = bool(self._writers()) or lightning_private.has_user_hook(self.trainer, *names)
 
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         if iterator is not None and self._inputs:
@@ -133,7 +149,7 @@ class Scope(Participant):
     def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         if not self._has_batch_hooks:
             return proceed(*args, **kwargs)
-        with HookView.hidden():
+        with showing(None):
             self._refreeze()
             output = proceed(*args, **kwargs)
             self._refreeze()
@@ -148,12 +164,17 @@ class Scope(Participant):
 
     def around_end_hooks(self, proceed: Proceed) -> None:
         # These hooks copy, swap and save weights, so they get the model and grad mode that they get without us.
-        with HookView.hidden():
-            GraphReleaser(metrics_of(self.trainer).values()).release()
+        with showing(None):
+            self._graphs.after_epoch(lightning_private.has_user_hook(self.trainer, f"on_{self._prefix}_epoch_end"))
             self._outputs.detach()
-            close_whole(self._until_end_hooks)
+            self._unfreeze()
             torch.set_grad_enabled(False)
             proceed()
+
+    def _writers(self) -> list[Any]:
+        """Lightning's own hooks lead to the user's code in these."""
+        callbacks = self.trainer.callbacks if self.stage == "predict" else ()
+        return [callback for callback in callbacks if hasattr(callback, "write_on_batch_end")]
 
     def _run_hooks(self, proceed: Proceed) -> Any:
         if self._stock_mode is not None:
@@ -163,7 +184,7 @@ class Scope(Participant):
         return result
 
     def _in_view(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-        with HookView.shown(self._view):
+        with showing(self._view):
             return proceed(*args, **kwargs)
 
     def _refreeze(self) -> None:
@@ -173,9 +194,7 @@ class Scope(Participant):
     def _release_graphs(self, loader: int) -> None:
         if self.stage == "predict" and (stored := lightning_private.stored_predictions(self.loop)[loader]):
             stored[-1] = without_graph(stored[-1])
-        # Looked for only now, because hooks and the first step may create metrics.
-        self._graphs = self._graphs or GraphReleaser(metrics_of(self.trainer).values())
-        self._graphs.release()
+        self._graphs.after_batch()
 
 
 def _write_without_graph(write: Proceed, trainer: Any, module: Any, prediction: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ class Summary(Participant):
     """
 
     def around_model_summary(self, proceed: Proceed, trainer: Trainer, module: Any) -> Any:
-        restore_modes = remember_modes(module)
+        restore_modes = remember_modes(module.modules())
         try:
             return proceed(trainer, module)
         except RuntimeError as error:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -33,19 +33,18 @@ active = _Active()
 @contextmanager
 def _watching() -> Iterator[None]:
     """Tell the freezes of a thread what its program does. Other threads have none."""
-    with ExitStack() as stack:
-        then: Any
-        for kind, name, then in [
-            (Optimizer, "add_param_group", _thaw),
-            (Optimizer, "zero_grad", _thaw),
-            (nn.Parameter, "__deepcopy__", _note_copy),
-            (nn.Parameter, "requires_grad_", _note_call),
-            (nn.Parameter, "__setattr__", _note_assignment),
-        ]:
-            stack.enter_context(overridden(kind, name, _followed_by(getattr(kind, name), then)))
-        stack.enter_context(overridden(Optimizer, "__init__", _watching_flags_in(Optimizer.__init__)))
-        stack.enter_context(register_optimizer_step_pre_hook(_refuse_missing_gradients))
-        stack.enter_context(wrapping_backward(_marking_missing_gradients))
+    with (
+        overridden(
+            (Optimizer, "__init__", _watching_flags_in(Optimizer.__init__)),
+            (Optimizer, "add_param_group", _followed_by(Optimizer.add_param_group, _thaw)),
+            (Optimizer, "zero_grad", _followed_by(Optimizer.zero_grad, _thaw)),
+            (nn.Parameter, "__deepcopy__", _followed_by(nn.Parameter.__deepcopy__, _note_copy)),
+            (nn.Parameter, "requires_grad_", _followed_by(nn.Parameter.requires_grad_, _note_call)),
+            (nn.Parameter, "__setattr__", _followed_by(nn.Parameter.__setattr__, _note_assignment)),
+        ),
+        register_optimizer_step_pre_hook(_refuse_missing_gradients),
+        wrapping_backward(_marking_missing_gradients),
+    ):
         yield
 
 
@@ -64,8 +63,9 @@ def _read_flag(parameter: nn.Parameter) -> bool:
 
 
 WATCHING = SharedSetting(_watching)
-WATCHING_FLAGS = SharedSetting(partial(overridden, nn.Parameter, "requires_grad", property(_read_flag, _FLAG.__set__)))
-DETACHING_NUMPY = SharedSetting(partial(overridden, Tensor, "numpy", _detached_numpy))
+_WATCHED_FLAG = property(_read_flag, _FLAG.__set__)
+WATCHING_FLAGS = SharedSetting(partial(overridden, (nn.Parameter, "requires_grad", _WATCHED_FLAG)))
+DETACHING_NUMPY = SharedSetting(partial(overridden, (Tensor, "numpy", _detached_numpy)))
 
 
 @cache

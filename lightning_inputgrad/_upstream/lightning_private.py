@@ -111,11 +111,11 @@ def hook_prefix(stage: str) -> str:
 
 def has_user_hook(trainer: Any, *names: str) -> bool:
     """Whether any hook of these names leads to code that is not Lightning's own."""
-    writer = _module(trainer.strategy, "callbacks").BasePredictionWriter
     for owner in (trainer.lightning_module, trainer.datamodule, *trainer.callbacks):
-        modules = [getattr(getattr(owner, name), "__module__", None) for name in names if hasattr(owner, name)]
-        if isinstance(owner, writer) or not all(f"{module}.".startswith(_PACKAGES) for module in modules):
-            return True
+        for name in names:
+            hook = getattr(owner, name, None)
+            if hook is not None and not f"{getattr(hook, '__module__', None)}.".startswith(_PACKAGES):
+                return True
     return False
 
 
@@ -197,6 +197,11 @@ class Combined(NamedTuple):
 def combined(loop: Any) -> Combined:
     loader = loop._combined_loader
     return Combined([], "sequential") if loader is None else Combined(loader.flattened, loader._mode)
+
+
+def keeps_loaders(loop: Any) -> bool:
+    """Whether ``setup_data`` has nothing to do, as for most validations in ``fit``."""
+    return loop._combined_loader is not None and loop.trainer.state.fn == "fit" and not loop._should_reload_val_dl
 
 
 def is_combined(loop: Any, loaders: Any) -> bool:

@@ -221,6 +221,8 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
     It goes beneath the user's modes, which may be entered in one hook and left in another. Torch's default device
     insists on the very bottom.
     """
+    if mode is None and not torch._C._len_torch_function_stack():
+        return None
     stack: list[Any] = []
     previous = None
     for _ in range(torch._C._len_torch_function_stack()):

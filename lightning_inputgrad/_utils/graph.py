@@ -1,7 +1,7 @@
 """Reading and extending autograd graphs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -37,19 +37,23 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
-@contextmanager
-def wrapping_backward(wrapper: BackwardWrapper) -> Iterator[None]:
-    """Inside the block, each backward pass of each thread goes through ``wrapper(run, backward_pass)``."""
-    with _WRAPPED_BACKWARD:
-        _backward_wrappers.append(wrapper)
-        try:
-            yield
-        finally:
-            _backward_wrappers.remove(wrapper)
+class wrapping_backward:
+    """Inside the block, each backward pass of each thread goes through ``wrapper(run, backward_pass)``, once."""
+
+    def __init__(self, wrapper: BackwardWrapper) -> None:
+        self._wrapper = wrapper
+
+    def __enter__(self) -> None:
+        _WRAPPED_BACKWARD.__enter__()
+        _backward_wrappers.append(self._wrapper)
+
+    def __exit__(self, *_: object) -> None:
+        _backward_wrappers.remove(self._wrapper)
+        _WRAPPED_BACKWARD.__exit__()
 
 
 def _run_wrapped(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
-    for wrapper in tuple(_backward_wrappers):
+    for wrapper in dict.fromkeys(_backward_wrappers):
         run = partial(wrapper, run, backward_pass)
     return run()
 

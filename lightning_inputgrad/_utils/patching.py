@@ -4,7 +4,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import copy_context
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,6 +16,8 @@ _LIBRARIES = (
     "lightning_fabric.",
     "lightning_inputgrad.",
 )
+# The functions that read and write a flag.
+Switch = tuple[Callable[[], bool], Callable[[bool], object]]
 
 
 class Patch(partial):
@@ -54,17 +55,33 @@ def patched(owner: object, name: str, *wrappers: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
-def overridden(kind: type, name: str, value: object) -> Iterator[None]:
-    """Give a class another attribute inside the block, in place of its own or an inherited one."""
-    previous = vars(kind).get(name)
-    setattr(kind, name, value)
+def overridden(*changes: tuple[type, str, object]) -> Iterator[None]:
+    """Give classes other attributes inside the block, in place of their own or inherited ones."""
+    previous = []
     try:
+        for kind, name, value in changes:
+            previous.append((kind, name, kind.__dict__.get(name)))
+            setattr(kind, name, value)
         yield
     finally:
-        if previous is None:
-            delattr(kind, name)
-        else:
-            setattr(kind, name, previous)
+        for kind, name, value in reversed(previous):
+            if value is None:
+                delattr(kind, name)
+            else:
+                setattr(kind, name, value)
+
+
+@contextmanager
+def switched(*changes: tuple[Switch, bool]) -> Iterator[None]:
+    """Turn process-wide switches on or off inside the block."""
+    flipped = [(write, is_on) for (read, write), is_on in changes if read() != is_on]
+    try:
+        for write, is_on in flipped:
+            write(is_on)
+        yield
+    finally:
+        for write, is_on in flipped:
+            write(not is_on)
 
 
 @contextmanager
@@ -87,16 +104,15 @@ class SharedSetting:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                # A context variable, as in `sdpa_kernel`, can be reset only in the context that has set it.
-                self._active, self._context = self._setting(), copy_context()
-                self._context.run(self._active.__enter__)
+                self._active = self._setting()
+                self._active.__enter__()
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._context.run(self._active.__exit__, None, None, None)
+                self._active.__exit__(None, None, None)
 
 
 def is_programs(frame: FrameType) -> bool:

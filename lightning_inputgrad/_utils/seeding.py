@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,17 +70,22 @@ def torch_generators(device: torch.device) -> list[Generator]:
     generators = [_ON_CPU[0]]
     if torch.cuda.is_initialized():
         generators += [of_torch(f"cuda:{index}", gpu) for index, gpu in enumerate(torch.cuda.default_generators)]
+    return generators + _of_other_accelerator(device)
+
+
+@cache
+def _of_other_accelerator(device: torch.device) -> list[Generator]:
     module: Any = getattr(torch, device.type, None)
-    if device.type != "cuda" and hasattr(module, "get_rng_state"):
-        generators.append(
-            Generator(
-                device.type,
-                lambda: _as_bytes(module.get_rng_state()),
-                lambda state: module.set_rng_state(_as_tensor(state)),
-                module.manual_seed,
-            )
+    if device.type == "cuda" or not hasattr(module, "get_rng_state"):
+        return []
+    return [
+        Generator(
+            device.type,
+            lambda: _as_bytes(module.get_rng_state()),
+            lambda state: module.set_rng_state(_as_tensor(state)),
+            module.manual_seed,
         )
-    return generators
+    ]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Living with signals, which can arrive between any two lines."""
 
+import _signal  # type: ignore[import-not-found]
 import inspect
 import signal
 import threading
@@ -21,16 +22,17 @@ _SIGNALS = [
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Put off a Ctrl-C until the block has ended, so that it cannot leave a change half made."""
-    handler = signal.getsignal(signal.SIGINT)
+    # The module behind `signal`, whose attempts to make an enum of each handler are slow before Python 3.12.
+    handler = _signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     arrived: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    _signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(signal.SIGINT, handler)
         if arrived:
             handler(*arrived[0])
 

@@ -269,6 +269,46 @@ def test_a_list_state_that_was_rewritten_keeps_no_graph():
     assert held == [False, False]
 
 
+@pytest.mark.parametrize(("place", "rows"), [("hook", 2), ("last step", 4)])
+def test_a_metric_that_is_created_late_keeps_no_graph(place, rows):
+    def create(self):
+        self.late = CatMetric()
+        self.late.value.append(score(self.net, points(2)))
+
+    def step(self, x):
+        if place == "last step" and self.trainer.test_loop.batch_progress.is_last_batch:
+            create(self)
+
+    model = module(pl, step=step, **({"on_test_epoch_end": create} if place == "hook" else {}))
+    trainer(pl, InputGradCallback()).test(model, loader(rows), verbose=False)
+    assert [state.requires_grad for state in model.late.value] == [False]
+
+
+@pytest.mark.parametrize("entry", [0.5, {"loss": 0.5}])
+def test_the_search_for_metrics_does_not_read_a_long_history(entry):
+    class History(list):
+        def __iter__(self):
+            return (read.append(item) or item for item in super().__iter__())
+
+    def step(self, x):
+        self.by_class[-1][1].value.append(score(self.net, x))
+
+    read, model = [], module(pl, step=step)
+    model.history, model.by_class = History([entry] * 100_000), [(number, CatMetric()) for number in range(300)]
+    trainer(pl, InputGradCallback()).test(model, loader(), verbose=False)
+    assert len(read) < 1000
+    assert [state.requires_grad for state in model.by_class[-1][1].value] == [False] * 3
+
+
+def test_a_loader_that_is_reloaded_in_fit_sees_the_users_flags():
+    seen = []
+    model = module(pl, val_dataloader=lambda self: seen.append(flags(self)) or loader(1))
+    model.train_dataloader = loader
+    trainer(pl, InputGradCallback(), max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model)
+    assert len(seen) >= 3
+    assert all(entry == flags(model) for entry in seen)
+
+
 def test_modes_come_back_through_train_and_after_an_error():
     class Merging(Wave):
         def train(self, mode=True):
