@@ -28,7 +28,7 @@ NAMES = """
     tensor._backward_hooks  torch.autograd.Variable._execution_engine
     cdist._saved_x1  cdist._saved_x2  cdist._saved_p  pdist._saved_self  pdist._saved_p
     operation._schema  operation._overloadname
-    module._modules  compiled._orig_mod  loader._iterator  fabric._forward_module
+    module._modules  module._parameters  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2
     batch_norm._saved_input  batch_norm._saved_weight  batch_norm._saved_eps  batch_norm._saved_training
     torch._C._functions.CudnnBatchNormBackward0._saved_epsilon
@@ -39,6 +39,7 @@ NAMES = """
     trainer._logger_connector  overrides._IndexBatchSamplerWrapper  exceptions._TunerExitException
     trainer.strategy._launcher  trainer._predict_impl  launchers._MultiProcessingLauncher  accelerators._IS_INTERACTIVE
     trainer.strategy._configure_launcher  torch.utils.data.dataloader._BaseDataLoaderIter
+    loop._should_reload_val_dl
     loop._max_batches  loop._combined_loader._mode  loop._results.dataloader_idx  loop.inference_mode
     trainer.predict_loop._predictions  trainer.predict_loop.max_batches  trainer.fit_loop._data_fetcher
     fetcher.iterator  fetcher.batches  fetcher.done  fetcher.length

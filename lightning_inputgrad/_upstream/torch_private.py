@@ -1,6 +1,6 @@
 """Private parts of torch, and of the wrappers that torch and Fabric put around a module.
 
-Each is here because a right result needs it and torch has no public form of it. None is here for speed.
+Each is here because a right result needs it and torch has no public form of it, or else it says what it gains.
 """
 
 import gc
@@ -36,22 +36,34 @@ def is_fabrics_guard(hook: Any) -> bool:
     return getattr(getattr(hook, "func", None), "__module__", None) in _FABRIC_WRAPPERS
 
 
-@contextmanager
-def past_fabrics_guard() -> Iterator[None]:
-    modules: list[Any] = [sys.modules.get(name) for name in _FABRIC_WRAPPERS]
-    guarding = [module for module in modules if not getattr(module, "_in_fabric_backward", True)]
-    for module in guarding:
-        module._in_fabric_backward = True
-    try:
-        yield
-    finally:
-        for module in guarding:
+class past_fabrics_guard:
+    def __enter__(self) -> None:
+        modules: list[Any] = [sys.modules.get(name) for name in _FABRIC_WRAPPERS]
+        self._guarding = [module for module in modules if not getattr(module, "_in_fabric_backward", True)]
+        for module in self._guarding:
+            module._in_fabric_backward = True
+
+    def __exit__(self, *_: object) -> None:
+        for module in self._guarding:
             module._in_fabric_backward = False
 
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The direct children by name. Writing here avoids Fabric's redirection of ``setattr``."""
     return module._modules if isinstance(module._modules, dict) else {}  # a scripted module has its own kind
+
+
+def contents_of(modules: list[nn.Module]) -> tuple[list[nn.Module], list[Tensor]]:
+    """What ``modules()`` and ``parameters()`` give. Those would add a tenth to a small call of an operator."""
+    found, seen = list(modules), set(map(id, modules))
+    parameters: list[Any] = []
+    for module in found:  # grows as we go
+        parameters += module._parameters.values()
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found, [parameter for parameter in parameters if parameter is not None]
 
 
 def running_statistics(module: nn.Module) -> dict[str, Tensor]:
@@ -72,6 +84,14 @@ def restart_held_iterators(loader: DataLoader) -> None:
     for name, value in list(vars(loader).items()):
         if name != "_iterator" and isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter):
             vars(loader)[name] = DataLoader.__iter__(loader)
+
+
+# For each fused attention kernel, the functions that read and write its flag. The last has no public ones.
+FUSED_ATTENTION = [
+    (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
+    for name in ("flash", "mem_efficient", "cudnn", "overrideable")
+    if hasattr(torch._C, f"_set_sdp_use_{name}")
+]
 
 
 # --- Process groups ---
@@ -158,6 +178,14 @@ def _wrapped_backward(stock: Callable[..., Any], wrapper: Callable[..., Any]) ->
         return wrapper(partial(stock, outputs, gradients, retain, create, inputs, *args, **kwargs), backward_pass)
 
     return run
+
+
+def gradient_of(output: Tensor, input: Tensor, seed: Tensor, create_graph: bool) -> Tensor | None:
+    """``autograd.grad`` that retains the graph, without its checks. They take a tenth of a small derivative's time."""
+    if torch.overrides.has_torch_function((output, input)):
+        return torch.autograd.grad(output, input, seed, True, create_graph, allow_unused=True)[0]
+    run = torch.autograd._engine_run_backward
+    return run((output,), (seed,), True, create_graph, (input,), True, accumulate_grad=False)[0]
 
 
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -254,9 +282,9 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 _CPU = torch.device("cpu")
 
 
-def is_autocast_on(device_type: str) -> bool:
+def is_autocast_on(device: torch.device = _CPU) -> bool:
     """May say yes because of another device. Torch's quick answer knows only of some, and is public from 2.4 on."""
-    return device_type not in ("cpu", "cuda") or torch._C._is_any_autocast_enabled()
+    return torch._C._is_any_autocast_enabled() or (device is not _CPU and device.type not in ("cpu", "cuda"))
 
 
 class DataLessTensor(Tensor):

@@ -34,6 +34,8 @@ def walk(data: Any, with_atoms: bool = False) -> Iterator[tuple[Any, Any]]:
 
 def tensors_in(data: Any) -> Iterator[Tensor]:
     """Every tensor in nested containers, dataclasses, graph objects and plain objects."""
+    if isinstance(data, Tensor):
+        return iter((data,))
     return (item for _, item in walk(data) if isinstance(item, Tensor))
 
 

@@ -15,6 +15,8 @@ from lightning_inputgrad._utils.patching import SharedSetting
 
 BackwardWrapper = Callable[[Callable[[], Any], BackwardPass], Any]
 _backward_wrappers: list[BackwardWrapper] = []
+_NO_CHANGE = nullcontext()
+_RELATED = "lightning_inputgrad.related_nodes"
 
 
 def is_recording() -> bool:
@@ -22,10 +24,17 @@ def is_recording() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def recording() -> AbstractContextManager:
+    """Operations inside the block add to a graph, also in inference mode."""
+    if is_recording() and not torch_private.is_in_custom_forward():
+        return _NO_CHANGE
+    return torch.inference_mode(False)  # which also turns grad mode on
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Autocast is meant for the user's forward pass. In a backward pass it would round what was exact there."""
-    is_on = torch_private.is_autocast_on(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on and device.type != "meta" else nullcontext()
+    is_on = torch_private.is_autocast_on(device)
+    return torch.autocast(device.type, enabled=False) if is_on and device.type != "meta" else _NO_CHANGE
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -63,7 +72,7 @@ _WRAPPED_BACKWARD = SharedSetting(partial(torch_private.around_backward, _run_wr
 
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
     """Each node that a backward pass from ``tensors`` could reach."""
-    return _nodes_from(tensor.grad_fn for tensor in tensors)
+    return _nodes_from([tensor.grad_fn for tensor in tensors])
 
 
 def _nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
@@ -110,16 +119,19 @@ def _restore_hook(hooks: dict, key: int, hook: Callable) -> None:
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, related: list[Any], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.related_nodes = related
-        return tuple([derivative.clone(memory_format=torch.contiguous_format) for derivative in tensors[:count]])
+        return _copies(tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         leaves = ctx.next_functions[len(gradients) :]
         spare_hooks_behind(node for node, _ in leaves)
-        return None, None, *gradients, *[None] * len(leaves)
+        return None, *gradients, *[None] * len(leaves)
+
+
+def _copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple([tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors])
 
 
 def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Sequence[Any] = ()) -> tuple[Tensor, ...]:
@@ -128,14 +140,20 @@ def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Seque
     DDP then hears from the parameters that only the value uses, such as the last bias. The nodes in between are left
     out, since a visit would free them. ``related`` keeps them for ``is_related``.
     """
-    if not dist.is_available() or not dist.is_initialized():
-        leaves = () if all(derivative.requires_grad for derivative in derivatives) else leaves
-    return _Tie.apply(related, len(derivatives), *derivatives, *leaves)
+    has_ranks = dist.is_available() and dist.is_initialized()
+    if has_ranks or not all(derivative.requires_grad for derivative in derivatives):
+        results = _Tie.apply(len(derivatives), *derivatives, *leaves)
+    else:
+        results = _copies(derivatives)
+    for result in results:
+        if result.grad_fn is not None:
+            result.grad_fn.metadata[_RELATED] = related
+    return results
 
 
 def is_related(node: Any, nodes: Iterable[Any]) -> bool:
     """Whether ``node`` is among ``nodes``, or lay behind a value whose derivative one of them has tied."""
-    return any(other is node or is_related(node, getattr(other, "related_nodes", ())) for other in nodes)
+    return any(other is node or is_related(node, other.metadata.get(_RELATED, ())) for other in nodes)
 
 
 def visit(*leaves: Tensor) -> None:

@@ -71,17 +71,22 @@ def overridden(*changes: tuple[type, str, object]) -> Iterator[None]:
                 setattr(kind, name, value)
 
 
-@contextmanager
-def switched(*changes: tuple[Switch, bool]) -> Iterator[None]:
+class switched:
     """Turn process-wide switches on or off inside the block."""
-    flipped = [(write, is_on) for (read, write), is_on in changes if read() != is_on]
-    try:
-        for write, is_on in flipped:
-            write(is_on)
-        yield
-    finally:
-        for write, is_on in flipped:
-            write(not is_on)
+
+    def __init__(self, *changes: tuple[Switch, bool]) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._flipped = []
+        for (read, write), is_on in self._changes:
+            if read() != is_on:
+                self._flipped.append((write, not is_on))
+                write(is_on)
+
+    def __exit__(self, *_: object) -> None:
+        for write, was_on in self._flipped:
+            write(was_on)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -21,12 +22,14 @@ MOST_PROBES = 10_000
 def check_floating(name: str, value: object, may_be_complex: bool = False) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"Expected `{name}` to be a floating-point tensor, but got {type(value).__name__}.")
+    if value.is_floating_point():
+        return
     if value.is_complex() and not may_be_complex:
         raise TypeError(
             f"Expected `{name}` to be real, but got {value.dtype}. Pass the real and imaginary parts as columns of "
             "their own, and join them inside the function."
         )
-    if not value.is_floating_point() and not value.is_complex():
+    if not value.is_complex():
         raise TypeError(
             f"Expected `{name}` to be a floating-point tensor, but got {value.dtype}. Convert it with `.float()`."
         )
@@ -85,11 +88,20 @@ def parse_wanted(wanted: Iterable[Any], names: Names, width: int) -> Indices:
     entries = tuple(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else ()
     if not entries:
         raise ValueError(f"Expected `wanted` to be a list such as [(), (0, 0)] or ['', 'xx'], but got {wanted!r}.")
+    is_spelled = type(names) is str and set(map(type, entries)) == {str}
+    return (_parse_spelled if is_spelled else _parse_entries)(entries, names, width)
+
+
+def _parse_entries(entries: tuple, names: Names, width: int) -> Indices:
     if names is not None:
         _check_names(names, width)
     indices = tuple([tuple(sorted(_parse_entry(entry, names, width))) for entry in entries])
     _check_order(max(map(len, indices)))
     return indices
+
+
+# Numbers are not cached, since 1.0 would pass for 1.
+_parse_spelled = lru_cache(256)(_parse_entries)
 
 
 def _check_order(order: int) -> None:

@@ -7,20 +7,19 @@ repeats bit for bit.
 import logging
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import tensors_in
-from lightning_inputgrad._utils.graph import is_recording, without_autocast
-from lightning_inputgrad._utils.patching import SharedSetting
+from lightning_inputgrad._utils.graph import is_recording, recording, without_autocast
+from lightning_inputgrad._utils.patching import SharedSetting, switched
 from lightning_inputgrad.ops._arguments import Indices, check_flags, check_function
 from lightning_inputgrad.ops._forward import replay, tape
 from lightning_inputgrad.ops._forward.engine import ForwardPass
@@ -29,10 +28,10 @@ from lightning_inputgrad.ops._forward.kernel.library import load
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.recorder import PLAIN_TYPES, Effects, Recording
 from lightning_inputgrad.ops._forward.streams import closure
-from lightning_inputgrad.ops._history import history_of, modules_of
+from lightning_inputgrad.ops._history import Backoff, history_of, modules_of
 from lightning_inputgrad.ops._points import Points
 from lightning_inputgrad.ops._protocol import Engine, Singular, Unsupported
-from lightning_inputgrad.ops._reverse.autograd import ReversePass, backward_passes
+from lightning_inputgrad.ops._reverse.autograd import Layout, ReversePass, backward_passes
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 _log = logging.getLogger("lightning_inputgrad.ops")
@@ -105,18 +104,21 @@ def run(
 ) -> T:
     """Call ``operator`` with a ``ForwardPass`` if that can follow ``fn`` and pays, or else with a ``ReversePass``."""
     call = Call(fn, points, cost, create_graph, fused)
-    with torch.inference_mode(False):  # which also turns grad mode on
+    with recording():
         x = points.matrix(points.tensors)
-        result = call.forward(fn, x, operator)
-        if result is None:
-            result = call.reverse(ReversePass, partial(points.call, fn), x, operator)
-            call.history.outputs = math.prod(points.output_shape)
-    return result
+        for attempt in call.attempts(x):
+            if (result := call.forward(attempt, fn, x, operator)) is not None:
+                return result
+        result = call.reverse(ReversePass, points.call, x, operator)
+        call.history.outputs = math.prod(points.output_shape)
+        return result
 
 
 # Neither compiled code nor fused attention has a second derivative. Torch has stances from 2.6 on.
 UNCOMPILED = SharedSetting(partial(getattr(torch.compiler, "set_stance", nullcontext), "force_eager"))
-MATH_ATTENTION = SharedSetting(partial(sdpa_kernel, SDPBackend.MATH))
+_MATH = torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp
+_FUSED_OFF = [(switch, False) for switch in torch_private.FUSED_ATTENTION]
+MATH_ATTENTION = SharedSetting(partial(switched, (_MATH, True), *_FUSED_OFF))
 
 
 class _Nesting(threading.local):
@@ -134,6 +136,11 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
+class Attempt(NamedTuple):
+    record: Callable[..., Recording]
+    backoff: Backoff
+
+
 class Call:
     """One call of an operator. Its methods need grad mode on."""
 
@@ -145,40 +152,45 @@ class Call:
         # One point cannot show that it would depend on others.
         self.history = history_of(fn, (len(points.leading), points.width, points.count > 1))
         self._effects: Effects | None = None
+        self._singularity = ""
 
-    def forward(self, fn: Function, x: Tensor, operator: Callable[[ForwardPass], T]) -> T | None:
-        """The operator on the forward path, or ``None`` if that cannot follow ``fn`` or would not pay."""
-        reason = self._obstacle(x)
+    def attempts(self, x: Tensor) -> Iterator[Attempt]:
+        """Those at the forward path that are due, each after the one before it has failed."""
+        reason, is_logged = self._obstacle(x), _log.isEnabledFor(logging.DEBUG)
+        kind = self._cost, self._allow_graph, self._points.count.bit_length()
         for record in self._recorders(x) if reason is None else ():
-            kind = record, self._cost, self._allow_graph, self._points.count.bit_length()
-            backoff = self.history.backoffs[kind]
+            backoff = self.history.backoffs[record, kind]
             if backoff.is_due():
-                try:
-                    result = operator(self._forward_pass(self._record(record, fn, x), x))
-                except Singular as error:  # which says nothing about the next call
-                    self.undo_recording()
-                    reason = str(error)
-                    break
-                except Unsupported as error:
-                    self.undo_recording()
-                    backoff.note_failure(str(error))
-                else:
-                    backoff.note_success()
-                    return result
-            if (reason := backoff.reason) == _AUTOGRAD_IS_QUICKER:
+                yield Attempt(record, backoff)
+            reason = self._singularity or backoff.reason
+            if self._singularity or reason == _AUTOGRAD_IS_QUICKER:
                 break
-            if record is trace.trace:
+            if is_logged and record is trace.trace:
                 _log.debug("Not using the kernel. %s.", reason)
-        _log.debug("Using autograd. %s.", reason or "There are too few points to repay recording `fn`")
+        if is_logged:
+            _log.debug("Using autograd. %s.", reason or "There are too few points to repay recording `fn`")
+
+    def forward(self, attempt: Attempt, fn: Function, x: Tensor, operator: Callable[[ForwardPass], T]) -> T | None:
+        """The operator on the forward path, or ``None`` if that cannot follow ``fn`` or would not pay."""
+        try:
+            result = operator(self._forward_pass(self._record(attempt.record, fn, x), x))
+        except Singular as error:  # which says nothing about the next call
+            self._singularity = str(error)
+        except Unsupported as error:
+            attempt.backoff.note_failure(str(error))
+        else:
+            attempt.backoff.note_success()
+            return result
+        self.undo_recording()
         return None
 
     def undo_recording(self) -> None:
         """Call before ``fn`` runs again."""
         if self._effects is not None:
             self._effects.undo()
-        self.history.is_pure = False
+        self.history.pure_with.clear()
 
-    def reverse(self, kind: type[Pass], fn: Callable[[Tensor], Tensor], x: Tensor, operator: Callable[[Pass], T]) -> T:
+    def reverse(self, kind: type[Pass], layout: Layout, x: Tensor, operator: Callable[[Pass], T]) -> T:
         if torch_private.is_in_torch_func():
             raise RuntimeError(
                 "The operators cannot run inside a `torch.func` transform such as `vmap` or `grad`. They take all "
@@ -187,9 +199,9 @@ class Call:
             )
         history = self.history
         # The probes of an outer call cover the inner ones.
-        is_probed = not _nesting.depth and len(x) > 0 and history.is_probe_due()
+        is_probed = not _nesting.depth and self._points.count > 0 and history.is_probe_due()
         with _nesting, UNCOMPILED, MATH_ATTENTION, torch_private.past_fabrics_guard():
-            engine = kind(fn, x, self._allow_graph, history.stored_slopes)
+            engine = kind(self._fn, layout, x, self._allow_graph, history.stored_slopes)
             with without_autocast(x.device):
                 result = operator(engine)
                 if is_probed:  # after the operator, because a custom function may allow only one backward pass
@@ -207,7 +219,7 @@ class Call:
         """``fn`` itself, for autograd to differentiate later."""
         with UNCOMPILED, MATH_ATTENTION, SafeKernels():
             result = self._fn(*arguments)
-        entries = sum(tensor.numel() for tensor in tensors_in(result) if tensor.requires_grad)
+        entries = sum([tensor.numel() for tensor in tensors_in(result) if tensor.requires_grad])
         self.history.outputs = max(entries // max(self._points.count, 1), 1)
         return result
 
@@ -235,7 +247,7 @@ class Call:
             return "`x` is a tensor subclass"
         if x.dtype not in (torch.float32, torch.float64):
             return "Higher derivatives would leave the range of half precision"
-        if isinstance(self._fn, DistributedDataParallel):
+        if DistributedDataParallel in type(self._fn).__mro__:
             return "Each call of a DDP wrapper is a collective"
         return None
 
@@ -259,15 +271,17 @@ class Call:
         return ForwardPass(recording, x, with_graph, replayed, replay.most_directions(program, count))
 
     def _record(self, record: Callable[..., Recording], fn: Function, x: Tensor) -> Recording:
-        history = self.history
-        self._effects = Effects(x.device)
-        if not history.is_pure:
-            self._effects.watch_python(modules_of(self._fn))
+        history, modules = self.history, modules_of(self._fn)
+        is_pure, self._effects = record in history.pure_with, Effects(x.device)
+        self._effects.watch_flags(modules)
+        if not is_pure:
+            self._effects.watch_python(modules)
         with _nesting, UNCOMPILED, nullcontext() if record is trace.trace else MATH_ATTENTION:
             recording = record(
                 partial(self._points.members, fn), self._points, x, self._cost.joins_members, self._effects
             )
-        history.is_pure = history.is_pure or not self._effects.has_changed_python()
+        if not is_pure and not self._effects.has_changed_python():
+            history.pure_with.add(record)
         history.outputs = recording.program.size.outputs
         return recording
 

@@ -40,8 +40,8 @@ class History:
     outputs: int = 1
     # By the kind and the size of the call.
     backoffs: dict[Hashable, Backoff] = field(default_factory=partial(defaultdict, Backoff))
-    # Whether its last recording held, and set or drew nothing in Python. The next one then skips watching for that.
-    is_pure: bool = False
+    # The recorders whose last recording held, and set or drew nothing in Python. They then skip watching for that.
+    pure_with: set[object] = field(default_factory=set)
     autograd_calls: int = 0
     may_couple: bool = False
     # The kinds of custom node that leave their slope out of the graph.
@@ -58,13 +58,14 @@ _histories: WeakKeyDictionary[object, dict[Hashable, History]] = WeakKeyDictiona
 
 def history_of(fn: Callable, layout: Hashable) -> History:
     """A lambda or a bound method is a new object in each call, but its code lasts, and so does the module it uses."""
-    with suppress(TypeError, ValueError):  # an owner without weak references, or an empty cell
+    try:
         parts = _parts_of(fn)
         modules = [part for part in parts if isinstance(part, nn.Module)]
         owner = modules[0] if modules else getattr(parts[0], "__code__", parts[0])
-        key = layout, *map(_signature, parts)
-        return _histories.setdefault(owner, defaultdict(History))[key]
-    return History()
+        histories = _histories.get(owner) or _histories.setdefault(owner, defaultdict(History))
+        return histories[(layout, *map(_signature, parts))]
+    except (TypeError, ValueError):  # an owner without weak references, or an empty cell
+        return History()
 
 
 def modules_of(fn: Callable) -> list[nn.Module]:
@@ -88,7 +89,7 @@ def _parts_of(fn: Any) -> list[Any]:
 def _signature(part: Any) -> object:
     """What may change the operations that a function runs. Numbers and tensors change in every call of a loop."""
     if isinstance(part, nn.Module):
-        return type(part), part.training
+        return type(part), getattr(part, "training", None)
     if isinstance(part, (bool, str)):
         return part
     return getattr(part, "__code__", None) or (getattr(part, "__name__", None) if callable(part) else type(part))

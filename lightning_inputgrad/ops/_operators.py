@@ -276,7 +276,7 @@ def _block_hessians(fn: Function, x: Any, batch: Tensor, create_graph: bool | No
     call = Call(fn, Points(x, 1), Cost(0, 0), create_graph, fused=False)
     with torch.inference_mode(False):
         batch = checked_batch(batch, x)
-        return call.reverse(StructurePass, partial(energies, fn, batch), x, lambda engine: engine.blocks(batch))
+        return call.reverse(StructurePass, partial(energies, batch), x, lambda engine: engine.blocks(batch))
 
 
 def _shaped(points: Points, result: Tensor, input_axes: Shape = ()) -> Tensor:

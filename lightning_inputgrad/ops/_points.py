@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, compress
 from typing import Any
 
@@ -30,33 +31,28 @@ class Points:
         axis: The leading axis that comes first in the matrix.
         rows: Its length.
         output_shapes: For each tensor that ``fn`` returns, the axes after the leading ones.
+        output_shape: The axes of outputs in a result. The tensors of a container count as columns.
     """
 
     def __init__(self, x: Inputs, point_dims: int) -> None:
         self.is_tuple = isinstance(x, (tuple, list))
         self.tensors: list[Any] = list(x) if self.is_tuple else [x]
         self._check_kinds(point_dims)
-        fullest = max((tensor.shape for tensor in self.tensors), key=len)
-        is_column = len(fullest) <= 1 and point_dims == 1
-        if len(fullest) < point_dims and not is_column:
-            raise ValueError(
-                f"Expected `x` with at least `point_dims` = {point_dims} axes, but got shape {tuple(fullest)}."
-            )
-        self.leading = tuple(fullest if is_column else fullest[: len(fullest) - point_dims])
-        self.input_shapes = [self._after_leading("x", tensor) for tensor in self.tensors]
-        self.widths = list(map(math.prod, self.input_shapes))
+        shapes = tuple([tensor.shape for tensor in self.tensors])
+        self.leading, self.input_shapes, self.widths, self.point_shape = _layout_of(shapes, point_dims, self.is_tuple)
         self.count, self.width = math.prod(self.leading), sum(self.widths)
-        self.point_shape = (self.width,) if self.is_tuple or is_column else self.input_shapes[0]
         self.axis = _axis_of_rows(self.leading)
         self.rows = self.leading[self.axis] if self.leading else 1
         self.output_shapes: list[Shape] = []
-        self._returns_container = False
+        self.output_shape: Shape = ()
 
     def only(self, is_chosen: Sequence[bool]) -> "Points":
         """The same points, with some of the tensors."""
+        if all(is_chosen):
+            return self
         points = copy.copy(self)
-        points.tensors, points.widths = list(compress(self.tensors, is_chosen)), list(compress(self.widths, is_chosen))
-        points.input_shapes, points.width = list(compress(self.input_shapes, is_chosen)), sum(points.widths)
+        points.tensors, points.widths = list(compress(self.tensors, is_chosen)), tuple(compress(self.widths, is_chosen))
+        points.input_shapes, points.width = tuple(compress(self.input_shapes, is_chosen)), sum(points.widths)
         return points
 
     def like(self, tensors: list[Tensor]) -> "Points":
@@ -66,15 +62,9 @@ class Points:
         points.count, points.rows = math.prod(points.leading), points.leading[self.axis]
         return points
 
-    @property
-    def output_shape(self) -> Shape:
-        """The axes of outputs in a result. The tensors of a container count as columns."""
-        return (sum(map(math.prod, self.output_shapes)),) if self._returns_container else self.output_shapes[0]
-
     def matrix(self, tensors: Sequence[Tensor]) -> Tensor:
         """Tensors that begin with the leading axes, side by side."""
-        parts = [self._flat(tensor) for tensor in tensors]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return self._flat(tensors[0]) if len(tensors) == 1 else torch.cat(list(map(self._flat, tensors)), 1)
 
     def shaped(self, result: Tensor, trailing: Shape) -> Tensor:
         """From one row for each point to the leading axes, followed by ``trailing``."""
@@ -87,9 +77,8 @@ class Points:
     def arguments(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of ``matrix`` for the input."""
         if len(self.tensors) == 1:
-            parts = [matrix]
-        else:
-            parts = [matrix[:, columns.start : columns.stop].contiguous() for columns in column_ranges(self.widths)]
+            return [_laid_out_like(self.shaped(matrix, self.input_shapes[0]), self.tensors[0])]
+        parts = [matrix[:, columns.start : columns.stop].contiguous() for columns in column_ranges(self.widths)]
         return [
             _laid_out_like(self.shaped(part, shape), tensor)
             for part, shape, tensor in zip(parts, self.input_shapes, self.tensors, strict=True)
@@ -101,8 +90,8 @@ class Points:
         members = _unpacked(result)
         for member in members:
             check_floating("fn(x)", member, may_be_complex=True)
-        self._returns_container = members[0] is not result
-        self.output_shapes = [self._after_leading("fn(x)", member) for member in members]
+        self.output_shapes = shapes = [_after_leading("fn(x)", member.shape, self.leading) for member in members]
+        self.output_shape = shapes[0] if members[0] is result else (sum(map(math.prod, shapes)),)
         return members
 
     def call(self, fn: Callable[..., Any], matrix: Tensor) -> Tensor:
@@ -115,16 +104,6 @@ class Points:
         width = math.prod(tensor.shape[len(self.leading) :])
         return (tensor.movedim(self.axis, 0) if self.axis else tensor).reshape(self.count, width)
 
-    def _after_leading(self, name: str, tensor: Tensor) -> Shape:
-        leading, trailing = tensor.shape[: len(self.leading)], tuple(tensor.shape[len(self.leading) :])
-        if leading != self.leading or 0 in trailing:
-            expected = ", ".join([*map(str, self.leading), "..."])
-            raise ValueError(
-                f"Expected `{name}` of shape ({expected}), with at least one number for each point, but got "
-                f"{tuple(tensor.shape)}. If one point of `x` has several axes or none, say so with `point_dims`."
-            )
-        return trailing
-
     def _check_kinds(self, point_dims: object) -> None:
         if isinstance(point_dims, bool) or not isinstance(point_dims, int) or point_dims < 0:
             raise ValueError(f"Expected `point_dims` to be a number of axes, from 0 on, but got {point_dims!r}.")
@@ -132,9 +111,38 @@ class Points:
             raise ValueError("Expected `x` to be a tensor or a tuple of tensors, but got an empty one.")
         for tensor in self.tensors:
             check_floating("x", tensor)
-        if len(kinds := {(tensor.dtype, tensor.device) for tensor in self.tensors}) > 1:
+        if len(self.tensors) > 1 and len(kinds := {(tensor.dtype, tensor.device) for tensor in self.tensors}) > 1:
             found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
             raise TypeError(f"Expected the tensors of `x` to share one dtype and device, but got {found}.")
+
+
+@lru_cache(256)
+def _layout_of(
+    shapes: tuple[Shape, ...], point_dims: int, is_tuple: bool
+) -> tuple[Shape, tuple[Shape, ...], tuple[int, ...], Shape]:
+    """The attributes ``leading``, ``input_shapes``, ``widths`` and ``point_shape``."""
+    fullest = max(shapes, key=len)
+    is_column = len(fullest) <= 1 and point_dims == 1
+    if len(fullest) < point_dims and not is_column:
+        raise ValueError(
+            f"Expected `x` with at least `point_dims` = {point_dims} axes, but got shape {tuple(fullest)}."
+        )
+    leading = tuple(fullest if is_column else fullest[: len(fullest) - point_dims])
+    input_shapes = tuple(_after_leading("x", shape, leading) for shape in shapes)
+    widths = tuple(map(math.prod, input_shapes))
+    return leading, input_shapes, widths, (sum(widths),) if is_tuple or is_column else input_shapes[0]
+
+
+def _after_leading(name: str, shape: Shape, leading: Shape) -> Shape:
+    shape = tuple(shape)
+    trailing = shape[len(leading) :]
+    if shape[: len(leading)] != leading or 0 in trailing:
+        expected = ", ".join([*map(str, leading), "..."])
+        raise ValueError(
+            f"Expected `{name}` of shape ({expected}), with at least one number for each point, but got {shape}. If "
+            "one point of `x` has several axes or none, say so with `point_dims`."
+        )
+    return trailing
 
 
 def column_ranges(widths: Sequence[int]) -> list[range]:

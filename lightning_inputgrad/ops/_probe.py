@@ -67,9 +67,9 @@ class Probe:
         position = tuple(map(int, np.unravel_index(int(number), self._all_leading)))
         return position[0] if len(position) == 1 else position
 
-    def _call(self, x: Tensor) -> Tensor:
+    def _call(self, fn: Function, x: Tensor) -> Tensor:
         # A copy, since `fn` may write to its argument.
-        y = self._points.call(self._fn, x.clone())
+        y = self._points.call(fn, x.clone())
         self._precision = max(self._precision, torch.finfo(y.dtype).eps)
         y = torch.view_as_real(y.resolve_conj()).flatten(1) if y.is_complex() else y
         if y.shape[1] <= _MOST_OUTPUTS:
@@ -78,7 +78,7 @@ class Probe:
 
     def partials(self, x: Tensor, indices: Indices) -> dict[Index, Tensor]:
         with self._state.restoring_modules():
-            engine = ReversePass(self._call, x, allow_graph=False, inspects=False)
+            engine = ReversePass(self._fn, self._call, x, allow_graph=False, inspects=False)
             with without_autocast(x.device):
                 return dict(zip(indices, engine.partials(indices), strict=True))
 
@@ -98,7 +98,7 @@ class Probe:
     def is_coupled(self) -> bool:
         x = self.x.clone().requires_grad_()
         with self._state.restoring_modules(), suppress(RuntimeError):
-            if couples_points(x, self._call(x)):
+            if couples_points(x, self._call(self._fn, x)):
                 return True
         # Statistics that were detached show only in the values.
         value, moved = self.value(self.x), self.x + self._spreads() / 2

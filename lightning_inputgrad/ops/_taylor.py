@@ -64,18 +64,21 @@ def taylor(
         12.0
     """
     given = Points(x, point_dims)
-    is_marked = tuple(tensor.requires_grad for tensor in given.tensors)
-    indices, cost = _plan(parse_wanted_or_order(wanted, names, given.width), tuple(given.widths), is_marked)
+    is_marked = tuple([tensor.requires_grad for tensor in given.tensors])
+    indices, cost = _plan(parse_wanted_or_order(wanted, names, given.width), given.widths, is_marked)
     points = given.only(is_marked)
     call = Call(fn, points, cost, None, fused)
     if not is_recording() or not any(is_marked):
         return fn(*given.tensors)
-    # Copies have nodes of their own, which a later write to `x` leaves alone. The running backward pass can be asked
-    # whether it needs them.
-    copies = [_without_subclass(tensor).clone() for tensor in points.tensors]
-    members = _Members(fn, given.tensors)
-    result = call.forward(members, points.matrix(copies), partial(_result, call, members, points, copies, indices))
-    return call.plain(given.tensors) if result is None else result
+    for attempt in call.attempts(_without_subclass(points.tensors[0])):
+        # Copies have nodes of their own, which a later write to `x` leaves alone. The running backward pass can be
+        # asked whether it needs them.
+        copies = [_without_subclass(tensor).clone() for tensor in points.tensors]
+        members = _Members(fn, given.tensors)
+        operator = partial(_result, call, members, points, copies, indices)
+        if (result := call.forward(attempt, members, points.matrix(copies), operator)) is not None:
+            return result
+    return call.plain(given.tensors)
 
 
 @lru_cache(64)
@@ -196,7 +199,7 @@ class _Table:
         if torch_private.is_in_torch_func() and torch.is_grad_enabled():  # which takes no plain custom function
             return None
         gradients: list[Tensor | None] = [None] * len(self.copies)
-        for position, following in enumerate(_following(index, tuple(self.points.widths))):
+        for position, following in enumerate(_following(index, self.points.widths)):
             if torch_private.is_still_to_run(self.copies[position].grad_fn):
                 if not all(map(self.entries.__contains__, following)):
                     return None

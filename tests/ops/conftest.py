@@ -26,5 +26,7 @@ def engine(request, monkeypatch):
         monkeypatch.setattr(_dispatch, "_replay_pays", lambda *_: True)
         monkeypatch.setattr(_dispatch, "_kernel_pays", lambda program, *_: isinstance(program, TracedProgram))
         if name == "kernel":
-            monkeypatch.setattr(_dispatch.Call, "_recorders", lambda call, x: recorders(call, x) if len(x) > 5 else [])
+            monkeypatch.setattr(
+                _dispatch.Call, "_recorders", lambda call, x: recorders(call, x) if call._points.count > 5 else []
+            )
     return name

@@ -157,6 +157,49 @@ def test_a_dropped_recording_sets_nothing_on_the_model(kind):
     assert (model.calls, model.log) == (5, [ROWS] * 5)
 
 
+class SwitchedByHand(nn.Module):
+    """Does what no recording follows while something is switched, without a ``with`` that would switch it back."""
+
+    def __init__(self, switch):
+        super().__init__()
+        self.switch, self.net, self.is_followed = switch, mlp(), False
+
+    def forward(self, x):
+        y = self.net(x) + torch.tensor(0.1) * x[:, :1] ** 2
+        read, write, other = {
+            "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled, False),
+            "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float64),
+            "mode": (lambda: self.net.training, self.net.train, False),
+            "flags": (lambda: self.net[0].weight.requires_grad, self.net.requires_grad_, False),
+        }[self.switch]
+        before = read()
+        write(other)
+        scale = 1 if self.is_followed else x.cummax(1).values.sign()[:, :1]
+        write(before)
+        return y * scale
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+@pytest.mark.parametrize("switch", ["grad mode", "dtype", "mode", "flags"])
+def test_a_dropped_recording_leaves_nothing_switched(switch, earlier_calls):
+    model = SwitchedByHand(switch)
+    model.is_followed = True
+    with forward_only():
+        for _ in range(earlier_calls):
+            ops.laplacian(model, rows())
+    model.is_followed = False
+    expected = stock_partial_sum(model, rows())
+    try:
+        result = ops.laplacian(model, rows())
+        assert (torch.is_grad_enabled(), torch.get_default_dtype()) == (True, torch.float32)
+    finally:
+        torch.set_grad_enabled(True)
+        torch.set_default_dtype(torch.float32)
+    assert_close(result, expected, rtol=1e-10, atol=1e-10)
+    assert model.net.training
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
 def stock_partial_sum(fn, x):
     """The Laplacian from one call of ``fn``."""
     y = fn(x.requires_grad_())
@@ -218,3 +261,11 @@ def test_weight_too_large_to_copy(view):
 
     with forward_only():
         assert_close(*(with_gradients(laplacian(fn, rows(40)), net) for laplacian in (ops.laplacian, stock_laplacian)))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_frozen_torchscript_module(is_wrapped):
+    frozen = torch.jit.freeze(torch.jit.script(mlp().eval()))
+    assert_close(ops.laplacian(nn.Sequential(frozen) if is_wrapped else frozen, rows()), stock_laplacian(mlp(), rows()))

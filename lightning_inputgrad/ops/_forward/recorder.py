@@ -27,13 +27,24 @@ class Recording(NamedTuple):
 
 
 class Effects:
-    """What a run of ``fn`` has drawn from random generators, and has set on its modules."""
+    """What a run of ``fn`` has drawn from random generators, and has set on its modules and in torch."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._states: list[tuple[seeding.Generator, Any]] = []
         self._contents: list[tuple[dict | list, dict | list]] = []
+        self._modes: list[tuple[nn.Module, bool]] = []
+        self._flags: list[tuple[Tensor, bool]] = []
         self._has_drawn = False
+        # A run that fails half way does not reach the line that switches these back.
+        self._grad_mode, self._default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+
+    def watch_flags(self, modules: list[nn.Module]) -> None:
+        """The modes of the modules, and whether their weights train. Quick enough for every call."""
+        submodules, parameters = torch_private.contents_of(modules)
+        # A frozen TorchScript module has no mode.
+        self._modes = [(module, module.training) for module in submodules if hasattr(module, "training")]
+        self._flags = [(parameter, parameter.requires_grad) for parameter in parameters]
 
     def watch_python(self, modules: Iterable[nn.Module]) -> None:
         """No operation shows that NumPy or Python draws, or that an attribute is set. So this comes before the run."""
@@ -60,6 +71,14 @@ class Effects:
         self._states += [(generator, generator.get_state()) for generator in noted]
 
     def undo(self) -> None:
+        torch.set_grad_enabled(self._grad_mode)
+        torch.set_default_dtype(self._default_dtype)
+        for module, training in self._modes:
+            if module.training != training:
+                module.training = training
+        for parameter, requires_grad in self._flags:
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad_(requires_grad)
         for generator, state in reversed(self._states):
             generator.set_state(state)
         for holder, old in self._contents:

@@ -21,7 +21,7 @@ from lightning_inputgrad.ops._protocol import Unsupported
 Slopes = Callable[[Tensor, int], list[Tensor]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quadratic:
     """A function with ``f' = constant + linear * f + square * f**2``. Its adjoint needs only its result."""
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 # A column of `x`, or a vector for each row.
 Direction = int | Tensor
+# Calls a function with the arguments that a matrix stands for, and gives its result as a matrix.
+Layout = Callable[[Callable[..., Any], Tensor], Tensor]
 
 
 # Small backward passes spend their time in overhead, which they share if they run as one batch. That makes the
@@ -34,27 +37,28 @@ class ReversePass(Engine):
 
     def __init__(
         self,
-        fn: Callable[[Tensor], Tensor],
+        fn: Callable[..., Any],
+        layout: Layout,
         x: Tensor,
         allow_graph: bool,
         stored_slopes: Container[type] = (),
         inspects: bool = True,
     ) -> None:
-        self._fn, self._stored_slopes, self._inspects = fn, stored_slopes, inspects
+        self._fn, self._stored_slopes, self._inspects = partial(layout, fn), stored_slopes, inspects
         # A tensor of our own, so that `x` stays unmarked and counts as a constant where `fn` closes over it.
         if allow_graph and x.requires_grad:
             self._x = x.view_as(x)
         else:
             self._x = (x.clone() if x.is_inference() else x).detach().requires_grad_(True)
-        with Inspection(self._x) if inspects else SafeKernels() as mode:
-            self._value = fn(self._x)
+        mode = Inspection(self._x) if inspects else SafeKernels()
+        self._value = layout(partial(_call_inside, mode, fn), self._x)
         if isinstance(mode, Inspection):
             mode.check_result(self._value)
         # Each complex column becomes two real ones.
         self._y = torch.view_as_real(self._value.resolve_conj()).flatten(1) if self._value.is_complex() else self._value
         self._nodes = list(nodes_behind(self._y, self._x))
         self._custom_nodes = [node for node in self._nodes if isinstance(node, BackwardCFunction)]
-        self._can_batch = not self._custom_nodes and 0 < len(x) <= _MOST_BATCHED_POINTS and type(self._x) is Tensor
+        self._can_batch = not self._custom_nodes and 0 < x.shape[0] <= _MOST_BATCHED_POINTS and type(self._x) is Tensor
         # Those that a result must lead to.
         self._leaves: list[Tensor] = []
         if allow_graph:
@@ -124,7 +128,8 @@ class ReversePass(Engine):
             yield slope
 
     def _jacobian_of(self, matrix: Tensor, columns: Sequence[int], dims: Sequence[int]) -> Tensor:
-        return torch.cat([columns_of(block, dims) for _, block in self._rows_of_jacobian(matrix, columns)], 1)
+        blocks = [columns_of(block, dims) for _, block in self._rows_of_jacobian(matrix, columns)]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
     def _trace(self, matrix: Tensor, along: Directions, dims: Sequence[int] | None = None) -> Tensor:
         """The sum of ``v[dims] . J v`` over the directions, for the Jacobian ``J`` of ``matrix``."""
@@ -143,7 +148,7 @@ class ReversePass(Engine):
 
     def _rows_of_jacobian(self, matrix: Tensor, columns: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """The gradients of those columns in ``(N, k, D)`` blocks, each with its position among them."""
-        size = min(_MOST_BATCHED, _BATCHED_ENTRIES // max(self._x.numel(), 1))
+        size = min(_MOST_BATCHED, _BATCHED_ENTRIES // max(self._x.numel(), 1)) if self._can_batch else 1
         start = 0
         while start < len(columns):
             batch = columns[start : start + size]
@@ -175,9 +180,7 @@ class ReversePass(Engine):
             else:
                 seed = torch.zeros_like(matrix)
                 seed.select(1, direction).fill_(1)
-            (gradient,) = torch.autograd.grad(
-                matrix, self._x, seed, retain_graph=True, create_graph=again or self._keep_graph, allow_unused=True
-            )
+            gradient = torch_private.gradient_of(matrix, self._x, seed, again or self._keep_graph)
         return torch.zeros_like(self._x) if gradient is None else gradient
 
     def _finish(self, *derivatives: Tensor) -> Sequence[Tensor]:
@@ -196,6 +199,12 @@ def backward_passes(wanted: tuple[tuple[int, ...], ...]) -> list[tuple[tuple[int
     prefixes = sorted({index[:length] for index in wanted for length in range(len(index))}, key=len)
     continued = {prefix[:-1] for prefix in prefixes if prefix}
     return [(prefix, prefix in continued) for prefix in prefixes]
+
+
+def _call_inside(mode: AbstractContextManager, fn: Callable[..., Any], *arguments: Tensor) -> Any:
+    """A mode slows down each operation and each look at a shape, so it gets no more than ``fn``."""
+    with mode:
+        return fn(*arguments)
 
 
 def _stacked(columns: list[Tensor]) -> Tensor:

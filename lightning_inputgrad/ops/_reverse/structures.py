@@ -32,7 +32,7 @@ def checked_batch(batch: object, x: object) -> Tensor:
     return batch.to(x.device, torch.int64, copy=True)
 
 
-def energies(fn: Callable[[Tensor], Tensor], batch: Tensor, x: Tensor) -> Tensor:
+def energies(batch: Tensor, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """``fn(x)`` as a column."""
     result, least = fn(x), int(batch.max()) + 1
     check_floating("fn(x)", result)

@@ -32,15 +32,16 @@ class Kernel(Backend):
         self.checksums = []
 
     def forward(self, sources: Sequence[Tensor], needs: Flags | None) -> tuple[list[Tensor], list[Tensor]]:
-        program, points, tile = self._program, sources[0].shape[0], self._library.tile
+        program, x, tile = self._program, sources[0], self._library.tile
+        points = x.shape[0]
         chosen, kept = self._plan(plan.forward_plan, needs), []
         if needs is not None:
             entries = math.ceil(points / tile) * tile * chosen.kept_rows
             if entries * program.dtype.itemsize <= MOST_KEPT_BYTES:
-                kept.append(self._empty(entries))
+                kept.append(x.new_empty(entries))
             else:
                 chosen = self._plan(plan.forward_plan, None)
-        results = [self._empty(reading.shape(program, points)) for reading in self._job.readings]
+        results = [x.new_empty(reading.shape(program, points)) for reading in self._job.readings]
         if not self._run(chosen, [*sources, *self._vectors, *results], kept, points):
             raise Singular
         return results, kept
@@ -48,7 +49,7 @@ class Kernel(Backend):
     def backward(
         self, sources: Sequence[Tensor], kept: Sequence[Tensor], gradients: Gradients, needs: Flags
     ) -> Gradients:
-        program, is_used = self._program, tuple([gradient is not None for gradient in gradients])
+        program, x, is_used = self._program, sources[0], tuple([gradient is not None for gradient in gradients])
         _, is_reached = program.wanted(needs, self._job.orders(program, is_used))
         totals = [
             torch.zeros_like(source, memory_format=torch.contiguous_format) if flag else None
@@ -56,12 +57,9 @@ class Kernel(Backend):
         ]
         chosen = self._plan(plan.backward_plan, needs, is_used, bool(kept))
         # A gradient may be a lazy zero or a lazy negative, whose memory is missing or says something else.
-        copies = [None if gradient is None else self._empty(gradient.shape).copy_(gradient) for gradient in gradients]
-        self._run(chosen, [*sources, *self._vectors, *copies, *totals], kept, sources[0].shape[0])
+        copies = [None if gradient is None else x.new_empty(gradient.shape).copy_(gradient) for gradient in gradients]
+        self._run(chosen, [*sources, *self._vectors, *copies, *totals], kept, x.shape[0])
         return totals
-
-    def _empty(self, shape: Any) -> Tensor:
-        return torch.empty(shape, dtype=self._program.dtype, device="cpu")
 
     def _plan(self, make: Any, *options: Any) -> Plan:
         program, (streams, directions, readings), tile = self._program, self._job, self._library.tile
@@ -70,11 +68,11 @@ class Kernel(Backend):
             found = program.memo[key] = make(program, self._job, tile, *options)
         return found
 
-    def _run(self, chosen: Plan, tensors: list[Tensor | None], kept: Sequence[Tensor], points: int) -> bool:
+    def _run(self, chosen: Plan, tensors: list[Any], kept: Sequence[Tensor], points: int) -> bool:
         library = self._library
         tiles = math.ceil(points / library.tile)
         parts = max(min(torch.get_num_threads(), tiles, tiles * chosen.work // _WORK_FOR_A_THREAD), 1)
-        workspaces = self._empty(parts * chosen.workspace_rows * library.tile)
+        workspaces = tensors[0].new_empty(parts * chosen.workspace_rows * library.tile)
         # In a list of their own, so that the copies live until the call is over.
         tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
         addresses = struct.pack(f"{len(tensors)}P", *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])

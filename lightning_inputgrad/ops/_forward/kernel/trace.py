@@ -194,7 +194,8 @@ class Tracer(Recorder):
         return proxy
 
     def _result(self, kind: str, trailing: Shape, reads: tuple[int, ...], option: Any = None) -> Proxy:
-        return self._proxy(self._add(kind, math.prod(trailing), reads, option), trailing)
+        self.entries.append((kind, math.prod(trailing), reads, option))
+        return self._proxy(len(self.entries) - 1, trailing)
 
     def _view(self, source: Proxy, slot: int, trailing: Shape) -> Proxy:
         source.has_aliases = True
@@ -264,7 +265,7 @@ class Tracer(Recorder):
         shape = weight.shape
         outputs, inputs = shape if is_transposed else shape[::-1]
         reads = self._slot_of(input), self._constant(weight, "matrix", outputs, (weight.requires_grad, shape))
-        _require(input.trailing == (inputs,) and outputs and not torch_private.is_autocast_on("cpu"))
+        _require(input.trailing == (inputs,) and outputs and not torch_private.is_autocast_on())
         if bias is None:
             return self._result("linear", (outputs,), reads, is_transposed)
         _require(bias.shape == (outputs,))
