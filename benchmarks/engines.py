@@ -20,10 +20,14 @@ def nested_gradient(net: nn.Module, x: Tensor) -> Tensor:
     return torch.autograd.grad(u.sum(), x, create_graph=next(net.parameters()).requires_grad)[0][:, None]
 
 
+def burgers_by_taylor(net: nn.Module, x: Tensor) -> Tensor:
+    return nested_burgers(partial(ops.taylor, net, wanted=["t", "xx"], names="xt"), x)
+
+
 def compare(problem: Problem, trains: bool, rounds: int, device: str) -> list[str]:
     net, x = problem.size.build(trains)
     runs = {residual: partial(step, residual, net, x) for residual in (problem.nested, problem.ours)}
-    nested, ours = interleaved(runs, rounds, calls=3).values()
+    nested, ours = interleaved(runs, rounds * (10 if len(x) <= 1024 else 1), calls=3).values()
     torch.testing.assert_close(problem.ours(net, x), problem.nested(net, x), rtol=1e-3, atol=1e-5)
     memory = [peak_mib(run, device) for run in runs.values()]
     return [
@@ -42,11 +46,12 @@ def sizes() -> dict[str, Problem]:
 
 def close_calls() -> dict[str, Problem]:
     """The kernel does not have ELU."""
-    shapes = [(20, 256), (20, 16384), (64, 1024), (64, 16384), (512, 256)]
+    shapes = [(20, 256), (20, 16384), (64, 256), (64, 1024), (64, 16384), (512, 256)]
     problems = {}
     for size in (Size(2, width, 4, points, nn.ELU) for width, points in shapes):
         problems[f"Gradient: {size}"] = Problem(size, nested_gradient, ops.jacobian)
         problems[f"Burgers: {size}"] = Problem(size, nested_burgers, burgers)
+        problems[f"Burgers by `taylor`: {size}"] = Problem(size, nested_burgers, burgers_by_taylor)
         problems[f"Laplacian: {size}"] = Problem(size)
     return problems
 

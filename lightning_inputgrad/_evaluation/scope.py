@@ -17,7 +17,7 @@ from lightning_inputgrad._evaluation.hook_view import HookView, showing
 from lightning_inputgrad._evaluation.mode import enter_input_gradients, remember_modes
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private
-from lightning_inputgrad._utils.graph import recording
+from lightning_inputgrad._utils.graph import recording_graphs
 from lightning_inputgrad._utils.patching import patched, replaced
 from lightning_inputgrad._utils.signals import close_whole, uninterrupted
 
@@ -58,7 +58,7 @@ class Scope(Participant):
             modules = list(self.trainer.lightning_module.modules())
             restore_modes = remember_modes(modules)
             try:
-                with recording():
+                with recording_graphs():
                     self._open(modules)
                     return proceed()
             except BaseException as error:

@@ -24,7 +24,7 @@ def is_recording() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def recording() -> AbstractContextManager:
+def recording_graphs() -> AbstractContextManager:
     """Operations inside the block add to a graph, also in inference mode."""
     if is_recording() and not torch_private.is_in_custom_forward():
         return _NO_CHANGE
@@ -89,7 +89,7 @@ def _nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
 def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:
     """Each tensor whose ``.grad`` a backward pass from ``tensors`` could fill."""
     yield from (tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad)
-    yield from (node.variable for node in nodes_behind(*tensors) if hasattr(node, "variable"))
+    yield from (node.variable for node in nodes_behind(*tensors) if type(node) is torch_private.LeafNode)
 
 
 def spare_hooks_behind(nodes: Iterable[Any]) -> None:
@@ -98,7 +98,7 @@ def spare_hooks_behind(nodes: Iterable[Any]) -> None:
     Our nodes visit parameters that get no gradient, for DDP's sake. Without us their hooks would not run at all.
     """
     for node in _nodes_from(nodes):
-        hooks = torch_private.hooks_of(node.variable) if hasattr(node, "variable") else {}
+        hooks = torch_private.hooks_of(node.variable) if type(node) is torch_private.LeafNode else {}
         for key, hook in list(hooks.items()):
             if not isinstance(hook, _SkippingNone):
                 hooks[key] = _SkippingNone(hook)

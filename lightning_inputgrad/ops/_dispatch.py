@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -18,20 +18,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import tensors_in
-from lightning_inputgrad._utils.graph import is_recording, recording, without_autocast
+from lightning_inputgrad._utils.graph import is_recording, recording_graphs, without_autocast
 from lightning_inputgrad._utils.patching import SharedSetting, switched
-from lightning_inputgrad.ops._arguments import Indices, check_flags, check_function
+from lightning_inputgrad.ops._arguments import check_flags, check_function
+from lightning_inputgrad.ops._costs import Cost, autograd_work, kernel_pays, replay_pays
 from lightning_inputgrad.ops._forward import replay, tape
 from lightning_inputgrad.ops._forward.engine import ForwardPass
 from lightning_inputgrad.ops._forward.kernel import backend, trace
 from lightning_inputgrad.ops._forward.kernel.library import load
-from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.recorder import PLAIN_TYPES, Effects, Recording
-from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._history import Backoff, history_of, modules_of
 from lightning_inputgrad.ops._points import Points
 from lightning_inputgrad.ops._protocol import Engine, Singular, Unsupported
-from lightning_inputgrad.ops._reverse.autograd import Layout, ReversePass, backward_passes
+from lightning_inputgrad.ops._reverse.autograd import Layout, ReversePass
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 _log = logging.getLogger("lightning_inputgrad.ops")
@@ -39,64 +38,12 @@ T = TypeVar("T")
 Pass = TypeVar("Pass", bound=ReversePass)
 Function = Callable[..., Any]
 _AUTOGRAD_IS_QUICKER = "It is quicker for so few outputs or points"
-
-HIGHEST_FORWARD_ORDER = 4
 # A function is taken to be in a loop after this many calls. Only then is it worth a wait for the compiler.
 CALLS_BEFORE_LOOP = 2
 # Points times streams. Below this, a call does not try the tape. A loop tries at a tenth of it, and remembers.
 LEAST_TAPE_WORK = 6000
 # Each further output costs autograd passes of its own, whose overhead is worth this many points.
 _OVERHEAD_POINTS = 200
-# Wider layers belong to torch's own products, whose blocks fit the caches of each CPU.
-_WIDEST_IN_KERNEL = 256
-
-
-class _Prices(NamedTuple):
-    """What an engine pays, in multiply-adds of a matrix product. ``benchmarks/engines.py`` checks the choices."""
-
-    # For each number that a step writes, in each pass or stream.
-    entry: float
-    # For each step, whatever its size: once, and in each pass or stream.
-    step: float
-    step_in_pass: float
-    # For each weight of a layer, whatever the number of points: once, and in each pass.
-    weight: float = 0
-    weight_in_pass: float = 0
-
-
-_AUTOGRAD = _Prices(40, 600_000, 500_000, weight_in_pass=12)
-_KERNEL = _Prices(7, 1_300_000, 20_000, weight=110)
-_TRACED_REPLAY = _Prices(40, 4_200_000, 30_000, weight=15)
-_TAPED_REPLAY = _Prices(40, 8_000_000, 30_000, weight=45)
-# What a replay pays on top for each number whose slopes are not written out.
-_SLOPES_BY_AUTOGRAD = 80
-# The forward path needs far less memory. So from these sizes of autograd's graph on, its work counts more. That is
-# fair to the time too, since a graph of that size is laid into fresh pages in each call.
-_LARGE_GRAPH_BYTES, _LARGE_GRAPH_FACTOR = 2**25, 1.1
-_HUGE_GRAPH_BYTES, _HUGE_GRAPH_FACTOR = 2**28, 1.5
-
-
-class Cost(NamedTuple):
-    """The work of a call, in passes through ``fn``."""
-
-    streams: int
-    # Autograd runs `fn` once, and then this many passes for each output column, or for all if not `per_output`.
-    backward_passes: int
-    per_output: bool = True
-    # Whether the tensors that `fn` returns count as the columns of one.
-    joins_members: bool = True
-    # Why the forward path is out of the question.
-    obstacle: str | None = None
-
-
-@lru_cache(256)
-def cost_of(indices: Indices) -> Cost:
-    # Each level of nesting doubles the graph that autograd walks.
-    passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
-    order = max(map(len, indices))
-    if not 0 < order <= HIGHEST_FORWARD_ORDER:
-        return Cost(0, passes, obstacle=f"Only orders from 1 to {HIGHEST_FORWARD_ORDER} are carried forward")
-    return Cost(len(closure(indices)), passes)
 
 
 def run(
@@ -104,7 +51,7 @@ def run(
 ) -> T:
     """Call ``operator`` with a ``ForwardPass`` if that can follow ``fn`` and pays, or else with a ``ReversePass``."""
     call = Call(fn, points, cost, create_graph, fused)
-    with recording():
+    with recording_graphs():
         x = points.matrix(points.tensors)
         for attempt in call.attempts(x):
             if (result := call.forward(attempt, fn, x, operator)) is not None:
@@ -255,14 +202,14 @@ class Call:
         program, count = recording.program, self._points.count
         trains = self._allow_graph and program.trains
         with_graph = trains or (self._allow_graph and x.requires_grad)
-        autograd = _autograd_work(program, self._cost, count, trains)
-        if _kernel_pays(program, self._cost, count, autograd) and (library := load(x.dtype)):
+        autograd = autograd_work(program, self._cost, count, trains)
+        if kernel_pays(program, self._cost, count, autograd) and (library := load(x.dtype)):
             # A kernel without threads competes with all of torch's, of which about half pay off.
             handicap = 1 if library.has_threads else torch.get_num_threads() // 2
-            if handicap <= 1 or _kernel_pays(program, self._cost, count * handicap, autograd):
+            if handicap <= 1 or kernel_pays(program, self._cost, count * handicap, autograd):
                 kernel = partial(backend.Kernel, library, cast(trace.TracedProgram, program))
                 return ForwardPass(recording, x, with_graph, kernel, backend.MOST_DIRECTIONS)
-        if not _replay_pays(program, self._cost, count, autograd):
+        if not replay_pays(program, self._cost, count, autograd):
             raise Unsupported(_AUTOGRAD_IS_QUICKER)
         if program.may_couple_points():
             self.history.may_couple = True
@@ -284,30 +231,3 @@ class Call:
             history.pure_with.add(record)
         history.outputs = recording.program.size.outputs
         return recording
-
-
-def _kernel_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
-    fits = isinstance(program, trace.TracedProgram) and program.size.widest <= _WIDEST_IN_KERNEL
-    return fits and _work(_KERNEL, program, cost.streams, points) < autograd
-
-
-def _replay_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
-    prices = _TRACED_REPLAY if isinstance(program, trace.TracedProgram) else _TAPED_REPLAY
-    slopes = _SLOPES_BY_AUTOGRAD * program.autograd_entries
-    return _work(prices, program, cost.streams, points) + slopes < autograd
-
-
-def _autograd_work(program: Program, cost: Cost, points: int, trains: bool) -> float:
-    passes = 1 + cost.backward_passes * (program.size.outputs if cost.per_output else 1)
-    work = _work(_AUTOGRAD, program, passes, points)
-    graph_bytes = passes * points * program.size.entries * program.dtype.itemsize
-    if graph_bytes >= _HUGE_GRAPH_BYTES and not trains:
-        return work * _HUGE_GRAPH_FACTOR
-    return work * _LARGE_GRAPH_FACTOR if graph_bytes >= _LARGE_GRAPH_BYTES else work
-
-
-def _work(prices: _Prices, program: Program, passes: int, points: int) -> float:
-    multiply_adds, entries, steps, *_ = program.size
-    for_points = points * (multiply_adds + prices.entry * entries)
-    in_pass = for_points + prices.step_in_pass * steps + prices.weight_in_pass * multiply_adds
-    return prices.step * steps + prices.weight * multiply_adds + passes * in_pass

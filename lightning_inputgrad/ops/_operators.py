@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import Dims, Names, check_floating, check_probes, parse_dims, parse_wanted
-from lightning_inputgrad.ops._dispatch import Call, Cost, Function, cost_of, run
+from lightning_inputgrad.ops._costs import Cost, cost_of
+from lightning_inputgrad.ops._dispatch import Call, Function, run
 from lightning_inputgrad.ops._points import Inputs, Points
 from lightning_inputgrad.ops._protocol import Directions, Engine, Shape
 from lightning_inputgrad.ops._reverse.structures import StructurePass, checked_batch, energies

@@ -19,7 +19,8 @@ from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors, tensors_in
 from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.ops._arguments import Indices, Names, parse_wanted_or_order
-from lightning_inputgrad.ops._dispatch import HIGHEST_FORWARD_ORDER, Call, Cost, Function, cost_of
+from lightning_inputgrad.ops._costs import HIGHEST_FORWARD_ORDER, Cost, cost_of
+from lightning_inputgrad.ops._dispatch import Call, Function
 from lightning_inputgrad.ops._forward.engine import ForwardPass
 from lightning_inputgrad.ops._forward.recorder import PLAIN_TYPES
 from lightning_inputgrad.ops._forward.streams import closure

@@ -23,8 +23,8 @@ def engine(request, monkeypatch):
         monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**12)
         monkeypatch.setattr(_dispatch, "LEAST_TAPE_WORK", 1000 if name == "kernel" else 100)
         monkeypatch.setattr(_dispatch, "CALLS_BEFORE_LOOP", 0 if name == "kernel" else math.inf)
-        monkeypatch.setattr(_dispatch, "_replay_pays", lambda *_: True)
-        monkeypatch.setattr(_dispatch, "_kernel_pays", lambda program, *_: isinstance(program, TracedProgram))
+        monkeypatch.setattr(_dispatch, "replay_pays", lambda *_: True)
+        monkeypatch.setattr(_dispatch, "kernel_pays", lambda program, *_: isinstance(program, TracedProgram))
         if name == "kernel":
             monkeypatch.setattr(
                 _dispatch.Call, "_recorders", lambda call, x: recorders(call, x) if call._points.count > 5 else []

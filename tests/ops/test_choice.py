@@ -54,6 +54,8 @@ def second_derivative(net, x):
         (ops.jacobian, (16, 64), 1000, "aaaa"),
         (burgers_terms, (2, 20, 1, nn.ELU), 40_000, "aaaa"),
         (burgers_terms, (2, 20, 1, nn.Sigmoid), 40_000, "rr"),
+        (second_derivative, (2, 20), 128, "aaaa"),
+        (second_derivative, (2, 64), 2000, "aakk"),
         (second_derivative, (1, 32, 40, nn.ELU), 100, "arrr"),
     ],
 )
