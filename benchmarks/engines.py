@@ -15,6 +15,11 @@ from torch import Tensor, nn
 from lightning_inputgrad import ops
 
 
+class LayerNorm(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.LayerNorm(64), nn.Tanh())
+
+
 def nested_gradient(net: nn.Module, x: Tensor) -> Tensor:
     u = net(x := x.detach().requires_grad_())
     return torch.autograd.grad(u.sum(), x, create_graph=next(net.parameters()).requires_grad)[0][:, None]
@@ -27,7 +32,7 @@ def burgers_by_taylor(net: nn.Module, x: Tensor) -> Tensor:
 def compare(problem: Problem, trains: bool, rounds: int, device: str) -> list[str]:
     net, x = problem.size.build(trains)
     runs = {residual: partial(step, residual, net, x) for residual in (problem.nested, problem.ours)}
-    nested, ours = interleaved(runs, rounds * (10 if len(x) <= 1024 else 1), calls=3).values()
+    nested, ours = interleaved(runs, rounds, calls=3).values()
     torch.testing.assert_close(problem.ours(net, x), problem.nested(net, x), rtol=1e-3, atol=1e-5)
     memory = [peak_mib(run, device) for run in runs.values()]
     return [
@@ -45,10 +50,11 @@ def sizes() -> dict[str, Problem]:
 
 
 def close_calls() -> dict[str, Problem]:
-    """The kernel does not have ELU."""
+    """The kernel has neither ELU nor layer norm."""
     shapes = [(20, 256), (20, 16384), (64, 256), (64, 1024), (64, 16384), (512, 256)]
     problems = {}
-    for size in (Size(2, width, 4, points, nn.ELU) for width, points in shapes):
+    with_elu = [Size(2, width, 4, points, nn.ELU) for width, points in shapes]
+    for size in (*with_elu, Size(2, 64, 4, 4096, LayerNorm)):
         problems[f"Gradient: {size}"] = Problem(size, nested_gradient, ops.jacobian)
         problems[f"Burgers: {size}"] = Problem(size, nested_burgers, burgers)
         problems[f"Burgers by `taylor`: {size}"] = Problem(size, nested_burgers, burgers_by_taylor)
@@ -75,9 +81,10 @@ def main() -> None:
     if args.device != "cpu":  # a default device sends each operation through a hook in Python
         torch.set_default_device(args.device)
     header = [f"{mode}: {figure}" for mode in ("Training", "Evaluation") for figure in ("autograd", "speed", "MiB")]
-    for title, problems in {"Sizes": sizes(), "Close calls": close_calls()}.items():
+    # The first calls of a loop also check `fn`, so close calls need more rounds.
+    for title, problems, rounds in [("Sizes", sizes(), args.rounds), ("Close calls", close_calls(), 5 * args.rounds)]:
         rows = [
-            [name, *(cell for trains in (True, False) for cell in compare(problem, trains, args.rounds, args.device))]
+            [name, *(cell for trains in (True, False) for cell in compare(problem, trains, rounds, args.device))]
             for name, problem in problems.items()
         ]
         print_table([title, *header], rows)

@@ -24,6 +24,8 @@ NAMES = """
     torch.autograd.forward_ad._current_level  torch._guards.tracing  torch._inductor
     torch.nn.modules.batchnorm._NormBase  torch.Tensor._make_wrapper_subclass  tensor._base  storage._cdata
     torch._C._autograd._get_sequence_nr  layer_norm._sequence_nr  torch._C._functions.AccumulateGrad
+    torch._C._current_autograd_node  layer_norm_backward._saved_grad_out  layer_norm_backward._saved_input
+    layer_norm_backward._saved_weight
     torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled  torch._C._DisableTorchDispatch
     tensor._backward_hooks  torch.autograd.Variable._execution_engine
     cdist._saved_x1  cdist._saved_x2  cdist._saved_p  pdist._saved_self  pdist._saved_p
@@ -102,6 +104,7 @@ def owners(pl):
         loader=loader(),
         fabric=Fabric(accelerator="cpu", devices=1).setup(torch.nn.Linear(1, 1)),
         layer_norm=F.layer_norm(x, [2]).grad_fn,
+        layer_norm_backward=torch.autograd.grad(F.layer_norm(x, [2]), x, x, create_graph=True)[0].grad_fn,
         batch_norm=F.batch_norm(x, None, None, training=True).grad_fn,
         attention=F.scaled_dot_product_attention(x, x, x).grad_fn,
         cdist=torch.cdist(x[0, 0], x[0, 0]).grad_fn,
@@ -140,6 +143,7 @@ def test_autograd_nodes_keep_their_names(owners):
     compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")(owners.tensor).grad_fn
     assert type(owners.batch_norm).__name__ in torch_private.BATCH_NORM_NODES
     assert type(owners.layer_norm).__name__ == torch_private.LAYER_NORM_NODE
+    assert type(owners.layer_norm_backward).__name__ == torch_private.LAYER_NORM_BACKWARD_NODE
     assert type(owners.attention).__name__ == torch_private.CPU_ATTENTION_NODE
     assert type(compiled).__name__ == torch_private.COMPILED_NODE
 

@@ -136,7 +136,7 @@ BATCH_NORM_NODES = {
     "CudnnBatchNormBackward0": "epsilon",
     "MiopenBatchNormBackward0": "epsilon",
 }
-LAYER_NORM_NODE = "NativeLayerNormBackward0"
+LAYER_NORM_NODE, LAYER_NORM_BACKWARD_NODE = "NativeLayerNormBackward0", "NativeLayerNormBackwardBackward0"
 CPU_ATTENTION_NODE = "ScaledDotProductFlashAttentionForCpuBackward0"
 CDIST_NODE, PDIST_NODE = "CdistBackward0", "PdistBackward0"
 COMPILED_NODE = "CompiledFunctionBackward"
@@ -216,6 +216,11 @@ def is_batched(tensor: Tensor | None) -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> Any:
+    """The node whose hook asks."""
+    return torch._C._current_autograd_node()
 
 
 def is_still_to_run(node: Any) -> bool:

@@ -44,6 +44,7 @@ _HUGE_GRAPH_BYTES, _HUGE_GRAPH_FACTOR = 2**28, 1.5
 class Cost(NamedTuple):
     """The work of a call, in passes through ``fn``."""
 
+    order: int
     streams: int
     # Autograd runs `fn` once, and then this many passes for each output column, or for all if not `per_output`.
     backward_passes: int
@@ -60,8 +61,8 @@ def cost_of(indices: Indices) -> Cost:
     passes = sum(2 ** len(prefix) for prefix, _ in backward_passes(indices))
     order = max(map(len, indices))
     if not 0 < order <= HIGHEST_FORWARD_ORDER:
-        return Cost(0, passes, obstacle=f"Only orders from 1 to {HIGHEST_FORWARD_ORDER} are carried forward")
-    return Cost(len(closure(indices)), passes)
+        return Cost(order, 0, passes, obstacle=f"Only orders from 1 to {HIGHEST_FORWARD_ORDER} are carried forward")
+    return Cost(order, len(closure(indices)), passes)
 
 
 def _forward_work(prices: _Prices, program: Program, cost: Cost, points: int) -> float:

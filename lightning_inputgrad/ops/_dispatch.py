@@ -148,7 +148,7 @@ class Call:
         # The probes of an outer call cover the inner ones.
         is_probed = not _nesting.depth and self._points.count > 0 and history.is_probe_due()
         with _nesting, UNCOMPILED, MATH_ATTENTION, torch_private.past_fabrics_guard():
-            engine = kind(self._fn, layout, x, self._allow_graph, history.stored_slopes)
+            engine = kind(self._fn, layout, x, self._allow_graph, self._cost.order, history.stored_slopes)
             with without_autocast(x.device):
                 result = operator(engine)
                 if is_probed:  # after the operator, because a custom function may allow only one backward pass
@@ -164,7 +164,7 @@ class Call:
 
     def plain(self, arguments: Sequence[Tensor]) -> Any:
         """``fn`` itself, for autograd to differentiate later."""
-        with UNCOMPILED, MATH_ATTENTION, SafeKernels():
+        with UNCOMPILED, MATH_ATTENTION, SafeKernels(self._cost.order):
             result = self._fn(*arguments)
         entries = sum([tensor.numel() for tensor in tensors_in(result) if tensor.requires_grad])
         self.history.outputs = max(entries // max(self._points.count, 1), 1)

@@ -61,7 +61,7 @@ def derivatives(
         value, slopes, total = engine.derivatives(summed)
         return Derivatives(_shaped(points, value), _shaped(points, slopes, points.point_shape), _shaped(points, total))
 
-    return run(fn, points, operator, Cost(points.width + 2, 1 + 2 * len(summed)), create_graph, fused)
+    return run(fn, points, operator, Cost(2, points.width + 2, 1 + 2 * len(summed)), create_graph, fused)
 
 
 @torch.compiler.disable
@@ -96,7 +96,7 @@ def laplacian(
     """
     points = Points(x, point_dims)
     along = _directions(points, parse_dims(dims, points.width), probes)
-    cost = Cost(len(along) + 2, 1 + 2 * len(along))
+    cost = Cost(2, len(along) + 2, 1 + 2 * len(along))
     return run(
         fn, points, lambda engine: _shaped(points, _mean(engine.laplacian(along), along)), cost, create_graph, fused
     )
@@ -133,7 +133,7 @@ def jacobian(
     points = Points(x, point_dims)
     columns = parse_dims(dims, points.width)
     axes = points.point_shape if dims is None else (len(columns),)
-    cost = Cost(len(columns) + 1, 1)
+    cost = Cost(1, len(columns) + 1, 1)
     return run(fn, points, lambda engine: _shaped(points, engine.jacobian(columns), axes), cost, create_graph, fused)
 
 
@@ -174,7 +174,7 @@ def divergence(
     def operator(engine: Engine) -> Tensor:
         return points.shaped(_mean(engine.divergence(along, columns), along), ())
 
-    cost = Cost(len(along) + 1, len(along), per_output=False)
+    cost = Cost(1, len(along) + 1, len(along), per_output=False)
     return run(fn, points, operator, cost, create_graph, fused)
 
 
@@ -229,7 +229,7 @@ def hessian(
     columns = parse_dims(dims, points.width)
     width, axes = len(columns), 2 * (points.point_shape if dims is None else (len(columns),))
     obstacle = "A Hessian of many columns has too many entries" if width > _MOST_FORWARD_HESSIAN_COLUMNS else None
-    cost = Cost((width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
+    cost = Cost(2, (width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
     return run(fn, points, lambda engine: _shaped(points, engine.hessian(columns), axes), cost, create_graph, fused)
 
 
@@ -274,7 +274,7 @@ def partials(
 
 
 def _block_hessians(fn: Function, x: Any, batch: Tensor, create_graph: bool | None) -> list[Tensor]:
-    call = Call(fn, Points(x, 1), Cost(0, 0), create_graph, fused=False)
+    call = Call(fn, Points(x, 1), Cost(2, 0, 0), create_graph, fused=False)
     with torch.inference_mode(False):
         batch = checked_batch(batch, x)
         return call.reverse(StructurePass, partial(energies, batch), x, lambda engine: engine.blocks(batch))

@@ -87,7 +87,8 @@ def _plan(named: int | Indices, widths: tuple[int, ...], is_marked: tuple[bool, 
     """The entries of a table, by the columns of the marked tensors, and their cost."""
     groups = column_ranges(list(compress(widths, is_marked)))
     columns = [column for group in compress(column_ranges(widths), is_marked) for column in group]
-    too_many = (), Cost(0, 0, obstacle="The table of derivatives would be too large")
+    order = named if isinstance(named, int) else max(map(len, named))
+    too_many = (), Cost(order, 0, 0, obstacle="The table of derivatives would be too large")
     if isinstance(named, int):
         if named > HIGHEST_FORWARD_ORDER or math.comb(len(columns) + named, named) > _MOST_ENTRIES:
             return too_many

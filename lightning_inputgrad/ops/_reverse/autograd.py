@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import nodes_behind, tied
-from lightning_inputgrad.ops._arguments import check_square
+from lightning_inputgrad.ops._arguments import HIGHEST_ORDER, check_square
 from lightning_inputgrad.ops._protocol import Directions, Engine, columns_of
 from lightning_inputgrad.ops._reverse.inspection import COUPLED, Inspection, couples_points, stored_slopes
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
@@ -31,8 +31,8 @@ _FEWEST_BATCHED, _MOST_BATCHED, _MOST_BATCHED_POINTS, _BATCHED_ENTRIES = 8, 128,
 class ReversePass(Engine):
     """One call of ``fn``, and one operator on it. Needs grad mode on.
 
-    ``stored_slopes`` are the kinds of custom node that are known to leave their slope out of the graph. Unless it
-    ``inspects``, it refuses nothing, and gives what plain autograd would.
+    The ``order`` of the operator matters only for speed. ``stored_slopes`` are the kinds of custom node that are known
+    to leave their slope out of the graph. Unless it ``inspects``, it refuses nothing, and gives what autograd would.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class ReversePass(Engine):
         layout: Layout,
         x: Tensor,
         allow_graph: bool,
+        order: int = HIGHEST_ORDER,
         stored_slopes: Container[type] = (),
         inspects: bool = True,
     ) -> None:
@@ -50,7 +51,7 @@ class ReversePass(Engine):
             self._x = x.view_as(x)
         else:
             self._x = (x.clone() if x.is_inference() else x).detach().requires_grad_(True)
-        mode = Inspection(self._x) if inspects else SafeKernels()
+        mode = Inspection(self._x, order, allow_graph) if inspects else SafeKernels()
         self._value = layout(partial(_call_inside, mode, fn), self._x)
         if isinstance(mode, Inspection):
             mode.check_result(self._value)

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils import seeding
 from lightning_inputgrad._utils.containers import tensors_in
 from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, refusing_derivative
-from lightning_inputgrad.ops._reverse.safe_kernels import UNSAFE, call_safely
+from lightning_inputgrad.ops._reverse.safe_kernels import UNSAFE, SafeKernels
 
 _DATA: Any = Tensor.data
 _CUTTING = {
@@ -44,11 +43,11 @@ COUPLED = (
 )
 
 
-class Inspection(TorchFunctionMode):
+class Inspection(SafeKernels):
     """Runs ``fn`` with safe kernels, and watches for what autograd would silently take for a constant."""
 
-    def __init__(self, x: Tensor) -> None:
-        super().__init__()
+    def __init__(self, x: Tensor, order: int, may_train: bool) -> None:
+        super().__init__(order, may_train)
         self._x = x
         # Some of them, at which the next search can stop.
         self._nodes_from_x = {x.grad_fn}
@@ -70,7 +69,7 @@ class Inspection(TorchFunctionMode):
             if func is not torch.autograd.grad:
                 raise RuntimeError(_WITHOUT_GRAPH)
             return tuple(refusing_derivative(_WITHOUT_GRAPH, gradient, self._x) for gradient in func(*args, **kwargs))
-        result = call_safely(func, args, kwargs) if func in UNSAFE else func(*args, **kwargs)
+        result = self._call_safely(func, args, kwargs) if func in UNSAFE else func(*args, **kwargs)
         if func in _SPECIAL and not result.requires_grad and self._is_from_x(args):
             return refusing_derivative(_no_derivative(func), result, self._x)
         if cuts and self._cut_off is None:

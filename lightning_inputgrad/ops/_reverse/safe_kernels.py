@@ -12,10 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.containers import map_tensors, tensors_in
+from lightning_inputgrad._utils.containers import map_tensors
 from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, without_autocast
 from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
+from lightning_inputgrad.ops._arguments import HIGHEST_ORDER
+from lightning_inputgrad.ops._reverse.layer_norm import fused_layer_norm
 from lightning_inputgrad.ops._written_out import affine, per_channel, standardized, widened
 
 # --- As `fn` runs ---
@@ -32,31 +34,36 @@ UNSAFE = frozenset({*_LAYER_NORMS, *_RMS_NORMS, F.instance_norm, *_DISTANCES, *_
 
 
 class SafeKernels(TorchFunctionMode):
-    """Makes what runs inside the block differentiable to any order."""
+    """Makes what runs inside the block differentiable to any order.
+
+    It is quickest for a derivative of that ``order``, and if it ``may_train``, one more by the weights.
+    """
+
+    def __init__(self, order: int = HIGHEST_ORDER, may_train: bool = True) -> None:
+        self._order, self._may_train = order, may_train
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return call_safely(func, args, kwargs or {}) if func in UNSAFE else func(*args, **kwargs or {})
+        return self._call_safely(func, args, kwargs or {}) if func in UNSAFE else func(*args, **kwargs or {})
 
-
-def call_safely(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """For a function that is ``UNSAFE``."""
-    if func in RNN_KERNELS:
-        with WITHOUT_CUDNN:
+    def _call_safely(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if func in RNN_KERNELS:
+            with WITHOUT_CUDNN:
+                return func(*args, **kwargs)
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
             return func(*args, **kwargs)
-    tensors = list(tensors_in((args, kwargs)))
-    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+        if func in _LAYER_NORMS:
+            result = fused_layer_norm(self._order, self._may_train, *args, **kwargs)
+            return _in_place_of(func, _written_out.layer_norm, args, kwargs) if result is None else result
+        if func in _RMS_NORMS and not tensors[0].is_cpu:
+            return _in_place_of(func, _written_out.rms_norm, args, kwargs)
+        if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
+            return _in_place_of(func, _written_out.instance_norm, args, kwargs)
+        if func in _DISTANCES:
+            return _in_place_of(func, partial(_distances, func), args, kwargs)
+        if func in _POINTWISE and "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
+            return _in_place_of(func, _POINTWISE[func], args, kwargs)
         return func(*args, **kwargs)
-    if func in _LAYER_NORMS:
-        return _in_place_of(func, _written_out.layer_norm, args, kwargs)
-    if func in _RMS_NORMS and not tensors[0].is_cpu:
-        return _in_place_of(func, _written_out.rms_norm, args, kwargs)
-    if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
-        return _in_place_of(func, _written_out.instance_norm, args, kwargs)
-    if func in _DISTANCES:
-        return _in_place_of(func, partial(_distances, func), args, kwargs)
-    if func in _POINTWISE and "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
-        return _in_place_of(func, _POINTWISE[func], args, kwargs)
-    return func(*args, **kwargs)
 
 
 def _distances(fused: Any, *args: Any, **kwargs: Any) -> Tensor:
