@@ -26,7 +26,7 @@ lint: .venv/ready
 smoke: .venv/ready
 	.venv/bin/python -m tests.smoke $(ARGS)
 
-BENCHMARKS ?= small_networks engines applications peers evaluation many_ranks process_map
+BENCHMARKS ?= small_networks engines corrected_functions applications peers evaluation many_ranks process_map
 benchmark: .venv/ready
 	set -e; for name in $(BENCHMARKS); do $(ALLOCATOR) .venv/bin/python benchmarks/$$name.py $(ARGS); done
 

@@ -145,6 +145,7 @@ def test_autograd_nodes_keep_their_names(owners):
     assert type(owners.layer_norm).__name__ == torch_private.LAYER_NORM_NODE
     assert type(owners.layer_norm_backward).__name__ == torch_private.LAYER_NORM_BACKWARD_NODE
     assert type(owners.attention).__name__ == torch_private.CPU_ATTENTION_NODE
+    assert type(owners.tensor.logaddexp(owners.tensor).grad_fn).__name__ == torch_private.LOGADDEXP_NODE
     assert type(compiled).__name__ == torch_private.COMPILED_NODE
 
 

@@ -139,6 +139,7 @@ BATCH_NORM_NODES = {
 LAYER_NORM_NODE, LAYER_NORM_BACKWARD_NODE = "NativeLayerNormBackward0", "NativeLayerNormBackwardBackward0"
 CPU_ATTENTION_NODE = "ScaledDotProductFlashAttentionForCpuBackward0"
 CDIST_NODE, PDIST_NODE = "CdistBackward0", "PdistBackward0"
+LOGADDEXP_NODE = "LogaddexpBackward0"
 COMPILED_NODE = "CompiledFunctionBackward"
 
 

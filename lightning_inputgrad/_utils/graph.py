@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
@@ -44,6 +44,14 @@ def has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def can_correct_by_hooks(input: Tensor) -> bool:
+    """Whether a hook on an operation's node could compute its gradients anew, from what that saves of ``input``."""
+    is_exact = input.dtype in (torch.float32, torch.float64) and not torch_private.is_autocast_on(input.device)
+    is_plain = type(input) in (Tensor, nn.Parameter)
+    # Under activation checkpointing, a hook could not read the saved tensors once more.
+    return is_exact and is_plain and not torch_private.is_transformed() and not has_saved_tensor_hooks()
 
 
 class wrapping_backward:

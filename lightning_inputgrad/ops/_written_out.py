@@ -46,12 +46,12 @@ def inverse_rms(tensor: Tensor, normalized_shape: Sequence[int], eps: float | No
 def instance_norm(
     input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, **_: Any
 ) -> Tensor:
-    normalized = standardized(input, range(2, input.ndim), eps)
-    return affine(normalized, per_channel(weight, input), per_channel(bias, input)).to(input.dtype)
+    return affine_by_channel(standardized(input, range(2, input.ndim), eps), weight, bias).to(input.dtype)
 
 
-def per_channel(parameter: Tensor | None, input: Tensor) -> Tensor | None:
-    return None if parameter is None else parameter.view(-1, *[1] * (input.ndim - 2))
+def affine_by_channel(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    shape = -1, *[1] * (tensor.ndim - 2)
+    return affine(tensor, *(None if parameter is None else parameter.view(shape) for parameter in (weight, bias)))
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -77,39 +77,47 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
     )
     if p == 2 and torch_multiplies and x1.shape[-1] > _MOST_SUBTRACTED_COLUMNS:
         return _root(x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2), 2)
-    return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
+    # With the columns outermost, the loops run along the points. That is twice as fast for two or three columns.
+    return _lengths(x1.mT.contiguous().unsqueeze(-1) - x2.mT.contiguous().unsqueeze(-2), p, -3)
 
 
 def pdist(input: Tensor, p: float = 2.0) -> Tensor:
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
-    return _lengths(input[first] - input[second], p)
+    return _lengths(input[first] - input[second], p, -1)
 
 
-def _lengths(vectors: Tensor, p: float) -> Tensor:
+def _lengths(vectors: Tensor, p: float, dim: int) -> Tensor:
     if p == 0:
-        return torch.linalg.vector_norm(vectors, p, -1)
+        return torch.linalg.vector_norm(vectors, p, dim)
+    if p == 1:
+        return vectors.abs().sum(dim)
     if p == math.inf:  # in torch's kernel, each entry that ties for the largest has the whole derivative
         sizes = vectors.abs()
-        largest = sizes.detach().amax(-1, keepdim=True)
-        return ((sizes - sizes.detach()) * (sizes == largest)).sum(-1) + largest.squeeze(-1)
-    return _root((vectors.square() if p == 2 else _root(vectors.abs(), 1 / p)).sum(-1), p)
+        largest = sizes.detach().amax(dim, keepdim=True)
+        return ((sizes - sizes.detach()) * (sizes == largest)).sum(dim) + largest.squeeze(dim)
+    return _root((vectors.square() if p == 2 else _root(vectors.abs(), 1 / p)).sum(dim), p)
 
 
 def _root(total: Tensor, p: float) -> Tensor:
     """As in torch's kernels, a distance of zero has derivatives of zero."""
-    is_zero = total <= 0
-    return torch.where(is_zero, 0, torch.where(is_zero, 1, total) ** (1 / p))
+    # Zeros are replaced by ones, which are taken off again. `threshold` is vectorised on a CPU, and `where` is not.
+    positive = F.threshold(total, 0, 1)
+    return (positive.sqrt() if p == 2 else positive ** (1 / p)) - (total <= 0).to(total.dtype)
 
 
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """Torch's second derivative overflows to NaN where the two are far apart."""
-    largest = torch.where((input >= other) | (input != input), input, other)
-    is_finite = largest.abs() < math.inf
-    shift = torch.where(is_finite, largest, 0)
-    first, second = (torch.where(is_finite, term - shift, 0) for term in (input, other))
-    return torch.where(is_finite, (first.exp() + second.exp()).log() + shift, largest)
+    is_same_infinity = (input == other) & input.isinf()
+    return torch.where(is_same_infinity, input, finite_logaddexp(input, torch.where(is_same_infinity, 0, other)))
+
+
+def finite_logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """NaN where both are the same infinity. Unlike ``maximum`` and ``abs``, either choice is smooth at a tie."""
+    is_larger = input >= other
+    sign = 1 - 2 * is_larger.to(input.dtype)
+    return torch.where(is_larger, input, other) + F.softplus(sign * (input - other))
 
 
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """Torch's derivative has the wrong sign where ``abs`` is negative."""
-    return abs * (1j * angle).exp()
+    return torch.complex(abs * angle.cos(), abs * angle.sin())

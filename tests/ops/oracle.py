@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
+from lightning_inputgrad._utils.graph import nodes_behind
 
 # Enough for the operators to choose forward propagation, under the limit that conftest.py sets.
 ROWS = 60
@@ -125,3 +126,16 @@ def mlp(outputs=3, inputs=3):
 
 def with_gradients(result, net):
     return result, torch.autograd.grad(result.square().mean(), list(net.parameters()), materialize_grads=True)
+
+
+def derivatives_from(y, leaves, count):
+    """Each is by all leaves, of a nonlinear function of the ones before."""
+    found = [y]
+    for _ in range(count):
+        total = sum(part.sin().sum() for part in found[-len(leaves) :])
+        found += torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+    return found
+
+
+def has_node(result, name):
+    return any(type(node).__name__ == name for node in nodes_behind(result))

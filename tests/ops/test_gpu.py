@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 from tests.ops.cases import CASES, CONSTANTS, between_curves
-from tests.ops.oracle import forward_only, rows, stock_laplacian
+from tests.ops.oracle import d, forward_only, rows, stock_laplacian
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +70,13 @@ def test_training_step_never_waits_for_the_device(fused):
             got = ops.laplacian(model, x, fused=fused)
             got.sum().backward()
     assert_close(got, expected)
+
+
+def test_logaddexp_never_waits_for_the_device():
+    x = (1000 * rows(4)).cuda().requires_grad_()
+    with never_waiting():
+        got = d(d(ops.taylor(lambda x: torch.logaddexp(x, -x), x, 2), x), x)
+    assert_close(got, 1 - x.tanh() ** 2)
 
 
 @pytest.mark.gpu(only="real")

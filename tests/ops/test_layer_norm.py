@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_inputgrad import ops
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.graph import nodes_behind
-from tests.ops.oracle import d, on_engines, rows, stock_partial
+from tests.ops.oracle import d, derivatives_from, has_node, on_engines, rows, stock_partial
 
 pytestmark = on_engines("shipped")
 COLUMNS, EPS = 8, 0.01
@@ -47,17 +46,8 @@ def points():
     return rows(4, COLUMNS).requires_grad_()
 
 
-def derivatives_from(y, leaves, count):
-    """Each is by all leaves, of a nonlinear function of the ones before."""
-    found = [y]
-    for _ in range(count):
-        total = sum(part.sin().sum() for part in found[-len(leaves) :])
-        found += torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
-    return found
-
-
 def is_fused(result):
-    return any(type(node).__name__ == torch_private.LAYER_NORM_NODE for node in nodes_behind(result))
+    return has_node(result, torch_private.LAYER_NORM_NODE)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +97,21 @@ def test_a_batched_backward_pass(batched_pass, by_vmap):
 
     net, x = Network(), points()
     assert_close(fourth(ops.taylor(net, x, 1)), fourth(net.reference(x)), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+@pytest.mark.parametrize("shape", [(2, 4), (2, 2, 2)])
+def test_instance_norm_is_fused_as_a_layer_norm_of_each_channel(shape, has_weights):
+    x, weights = points(), [part.requires_grad_() for part in rows(2, 2).unbind()] if has_weights else []
+    got = ops.taylor(lambda x: F.instance_norm(x.view(-1, *shape), None, None, *weights, eps=EPS), x, 1)
+    expected = by_hand(x.view(-1, 2, 4), (4,), *([part[:, None] for part in weights] or [None, None]), EPS)
+    assert is_fused(got)
+    assert_close(*(derivatives_from(y.flatten(1), [x, *weights], 4) for y in (got, expected)), rtol=1e-6, atol=1e-6)
+
+
+def test_instance_norm_of_a_single_number_is_refused_as_in_torch():
+    with pytest.raises(ValueError, match="more than 1 spatial element"):
+        ops.jacobian(lambda x: F.instance_norm(x[..., None]), points())
 
 
 def test_the_graph_is_freed_without_the_garbage_collector():

@@ -38,6 +38,26 @@ def test_distances(count, p):
     assert_close(sum(ops.grad(slope[:, dim], x)[:, dim] for dim in range(3)), expected.sum(1))
 
 
+@COUNTS
+@pytest.mark.parametrize("p", [1, 2, 3, math.inf])
+def test_distances_within_each_point(count, p):
+    x, centres = rows(count, 12).view(count, 4, 3), rows(5, seed=2)
+    expected = stock_laplacian(lambda x: (x.view(-1, 4, 1, 3) - centres).norm(p, 3).sin().flatten(1), x.flatten(1))
+    assert_close(ops.laplacian(lambda x: torch.cdist(x, centres, p).sin().flatten(1), x, point_dims=2), expected)
+
+
+@COUNTS
+def test_an_infinite_slope_at_a_distance_of_zero_does_not_spread(count):
+    def by_hand(x):
+        first, second = torch.triu_indices(4, 4, 1)
+        atoms = x.view(-1, 4, 3)
+        return 2 * (atoms[:, first] - atoms[:, second]).norm(dim=2).sqrt().sum(1, keepdim=True)
+
+    x = rows(count, 12)
+    got = ops.jacobian(lambda x: torch.cdist(x.view(-1, 4, 3), x.view(-1, 4, 3)).sqrt().sum((1, 2)), x)
+    assert_close(got, d(by_hand(x.requires_grad_()), x))
+
+
 def test_pair_distances_of_one_molecule():
     atoms, (first, second) = rows(4).requires_grad_(), torch.triu_indices(4, 4, 1)
     expected = torch.autograd.functional.hessian(lambda atoms: (atoms[first] - atoms[second]).norm(dim=1).sum(), atoms)

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.graph import has_saved_tensor_hooks
+from lightning_inputgrad._utils.graph import can_correct_by_hooks
+from lightning_inputgrad.ops._written_out import affine_by_channel
 
 Tensors = Sequence[Any]  # with `None` for a missing weight or gradient
 # Where the gradient of the output, the input and the weight stand among the inputs of the fused backward kernel.
@@ -34,7 +35,7 @@ def fused_layer_norm(
 ) -> Tensor | None:
     """``None`` if the layer is better written out at once, for a derivative of that ``order`` by its input."""
     trains = may_train and (weight is None or weight.requires_grad)  # a guess, on which only the speed depends
-    if order > (1 if trains else 2) or not _is_plain(input):
+    if order > (1 if trains else 2) or not can_correct_by_hooks(input):
         return None
     result = F.layer_norm(input, normalized_shape, weight, bias, eps)
     if result.grad_fn is None or type(result.grad_fn).__name__ != torch_private.LAYER_NORM_NODE:
@@ -43,10 +44,19 @@ def fused_layer_norm(
     return result
 
 
-def _is_plain(input: Tensor) -> bool:
-    is_exact = input.dtype in (torch.float32, torch.float64) and not torch_private.is_autocast_on(input.device)
-    # Under activation checkpointing, a hook could not read the saved tensors once more.
-    return is_exact and type(input) is Tensor and not torch_private.is_transformed() and not has_saved_tensor_hooks()
+def fused_instance_norm(
+    order: int,
+    may_train: bool,
+    /,
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    **_: Any,
+) -> Tensor | None:
+    """Like ``fused_layer_norm``. Without running statistics, it is a layer norm of each channel."""
+    normalized = fused_layer_norm(order, may_train, input, input.shape[2:], eps=eps)
+    return None if normalized is None else affine_by_channel(normalized, weight, bias).to(input.dtype)
 
 
 def _first_derivatives(shape: tuple[int, ...], eps: float, seed: Tensor, input: Tensor, weight: Any) -> Tensors:

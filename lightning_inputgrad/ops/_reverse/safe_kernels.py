@@ -17,20 +17,17 @@ from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, without_aut
 from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
 from lightning_inputgrad.ops._arguments import HIGHEST_ORDER
-from lightning_inputgrad.ops._reverse.layer_norm import fused_layer_norm
-from lightning_inputgrad.ops._written_out import affine, per_channel, standardized, widened
+from lightning_inputgrad.ops._reverse.layer_norm import fused_instance_norm, fused_layer_norm
+from lightning_inputgrad.ops._reverse.logaddexp import fused_logaddexp
+from lightning_inputgrad.ops._written_out import affine, affine_by_channel, standardized, widened
 
 # --- As `fn` runs ---
 
 _LAYER_NORMS = {F.layer_norm, torch.layer_norm}
 _RMS_NORMS = {getattr(owner, "rms_norm", None) for owner in (F, torch)}  # from torch 2.4 on
 _DISTANCES: dict[Any, Callable[..., Tensor]] = {torch.cdist: _written_out.cdist, F.pdist: _written_out.pdist}
-_POINTWISE: dict[Any, Callable[..., Tensor]] = {
-    torch.logaddexp: _written_out.logaddexp,
-    Tensor.logaddexp: _written_out.logaddexp,
-    torch.polar: _written_out.polar,
-}
-UNSAFE = frozenset({*_LAYER_NORMS, *_RMS_NORMS, F.instance_norm, *_DISTANCES, *_POINTWISE, *RNN_KERNELS})
+_LOGADDEXPS = {torch.logaddexp, Tensor.logaddexp}
+UNSAFE = frozenset({*_LAYER_NORMS, *_RMS_NORMS, F.instance_norm, *_DISTANCES, *_LOGADDEXPS, torch.polar, *RNN_KERNELS})
 
 
 class SafeKernels(TorchFunctionMode):
@@ -57,13 +54,23 @@ class SafeKernels(TorchFunctionMode):
             return _in_place_of(func, _written_out.layer_norm, args, kwargs) if result is None else result
         if func in _RMS_NORMS and not tensors[0].is_cpu:
             return _in_place_of(func, _written_out.rms_norm, args, kwargs)
-        if func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_mean"] is None:
-            return _in_place_of(func, _written_out.instance_norm, args, kwargs)
+        if func is F.instance_norm and _uses_own_statistics(*args, **kwargs):
+            result = fused_instance_norm(self._order, self._may_train, *args, **kwargs)
+            return _in_place_of(func, _written_out.instance_norm, args, kwargs) if result is None else result
         if func in _DISTANCES:
             return _in_place_of(func, partial(_distances, func), args, kwargs)
-        if func in _POINTWISE and "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
-            return _in_place_of(func, _POINTWISE[func], args, kwargs)
+        if "out" not in kwargs and _are_real_and_alike(*args, *kwargs.values()):
+            if func in _LOGADDEXPS:
+                result = fused_logaddexp(*args, **kwargs)
+                return _in_place_of(func, _written_out.logaddexp, args, kwargs) if result is None else result
+            if func is torch.polar:
+                return _in_place_of(func, _written_out.polar, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _uses_own_statistics(input: Tensor, use_input_stats: bool, running_mean: Tensor | None, **_: Any) -> bool:
+    """A single number for each channel is left to torch, which refuses it."""
+    return use_input_stats and running_mean is None and input.shape[2:].numel() > 1
 
 
 def _distances(fused: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -109,7 +116,7 @@ def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
     inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
     (eps,) = torch_private.saved(node, torch_private.BATCH_NORM_NODES[type(node).__name__])
     normalized = standardized(input, [0, *range(2, input.ndim)], eps)
-    return affine(normalized, per_channel(weight, input), None), inputs
+    return affine_by_channel(normalized, weight, None), inputs
 
 
 def _redo_attention(node: Any) -> tuple[Tensor, list[Tensor]]:

@@ -202,7 +202,7 @@ register(
         "log10": composite(lambda x: x.log() / math.log(10)),
         "log2": composite(lambda x: x.log() / math.log(2)),
         "log_sigmoid_forward": composite(lambda x: (-torch.nn.functional.softplus(-x, threshold=40), x)),
-        "logaddexp": composite(_written_out.logaddexp),
+        "logaddexp": composite(_written_out.finite_logaddexp),
         "logsumexp": composite(_logsumexp),
         "masked_fill": composite(lambda x, mask, value: torch.where(mask, value, x)),
         "max": composite(partial(_extreme, torch.argmax)),
