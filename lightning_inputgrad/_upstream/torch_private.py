@@ -181,14 +181,6 @@ def _wrapped_backward(stock: Callable[..., Any], wrapper: Callable[..., Any]) ->
     return run
 
 
-def gradient_of(output: Tensor, input: Tensor, seed: Tensor, create_graph: bool) -> Tensor | None:
-    """``autograd.grad`` that retains the graph, without its checks. They take a tenth of a small derivative's time."""
-    if torch.overrides.has_torch_function((output, input)):
-        return torch.autograd.grad(output, input, seed, True, create_graph, allow_unused=True)[0]
-    run = torch.autograd._engine_run_backward
-    return run((output,), (seed,), True, create_graph, (input,), True, accumulate_grad=False)[0]
-
-
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 # Each thread numbers its nodes in the order in which it records them. The node of a leaf has the highest number.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr

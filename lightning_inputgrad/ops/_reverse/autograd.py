@@ -181,7 +181,9 @@ class ReversePass(Engine):
             else:
                 seed = torch.zeros_like(matrix)
                 seed.select(1, direction).fill_(1)
-            gradient = torch_private.gradient_of(matrix, self._x, seed, again or self._keep_graph)
+            (gradient,) = torch.autograd.grad(
+                matrix, self._x, seed, retain_graph=True, create_graph=again or self._keep_graph, allow_unused=True
+            )
         return torch.zeros_like(self._x) if gradient is None else gradient
 
     def _finish(self, *derivatives: Tensor) -> Sequence[Tensor]:
