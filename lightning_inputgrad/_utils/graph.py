@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
@@ -155,13 +156,18 @@ def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Seque
         results = _copies(derivatives)
     for result in results:
         if result.grad_fn is not None:
-            result.grad_fn.metadata[_RELATED] = related
+            _metadata(result.grad_fn)[_RELATED] = related
     return results
 
 
 def is_related(node: Any, nodes: Iterable[Any]) -> bool:
     """Whether ``node`` is among ``nodes``, or lay behind a value whose derivative one of them has tied."""
-    return any(other is node or is_related(node, other.metadata.get(_RELATED, ())) for other in nodes)
+    return any(other is node or is_related(node, _metadata(other).get(_RELATED, ())) for other in nodes)
+
+
+def _metadata(node: Any) -> dict:
+    # In older torch, a custom function's context does not keep its node alive, and `metadata` raises once that is gone.
+    return vars(node) if isinstance(node, BackwardCFunction) else node.metadata
 
 
 def visit(*leaves: Tensor) -> None:

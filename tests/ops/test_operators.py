@@ -110,6 +110,25 @@ def test_constant_slope_has_derivative_zero(trainable, count):
     assert_close(ops.grad(ops.grad(ops.grad(line(x), x), x), x), torch.zeros_like(x))
 
 
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def test_slope_of_a_custom_function_outlives_its_value():
+    x, unrelated = rows(5).requires_grad_(), rows(5).requires_grad_()
+    slope = ops.grad(Double.apply(x), x)
+    assert_close(slope, torch.full_like(x, 2))
+    assert_close(ops.grad(slope, x), torch.zeros_like(x))
+    with pytest.raises(RuntimeError, match="`y` was not computed from this `x`"):
+        ops.grad(slope, unrelated)
+
+
 def test_grad_takes_any_shapes():
     x = rows(4, 6).view(2, 2, 6).requires_grad_()
     assert_close(ops.grad(x.sin().sum((1, 2)), x), x.cos())
