@@ -1,5 +1,6 @@
 """Reading and extending autograd graphs."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
@@ -93,6 +95,20 @@ def _nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
             if child not in seen:
                 seen.add(child)
                 found.append(child)
+
+
+def nodes_leading_to(inputs: Iterable[Tensor], nodes: Iterable[Any]) -> set[Any]:
+    """Those of a graph's ``nodes`` that a derivative by ``inputs`` runs."""
+    parents = defaultdict(list)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            parents[child].append(node)
+    found, pending = set(), [get_gradient_edge(input).node for input in inputs]
+    while pending:
+        new = parents.pop(pending.pop(), [])
+        found.update(new)
+        pending += new
+    return found
 
 
 def leaves_behind(*tensors: Tensor) -> Iterator[Tensor]:

@@ -83,7 +83,7 @@ def _real_grad(y: Tensor, inputs: list, create_graph: bool) -> tuple[Tensor, ...
     gradients: Sequence[Tensor | None] = [None] * len(inputs)
     if y.requires_grad:
         guarded = nodes if create_graph else []
-        with safe_backward(guarded), refusing_opaque(guarded, y, inputs[0]):
+        with safe_backward(guarded, inputs), refusing_opaque(guarded, y, inputs[0]):
             gradients = torch.autograd.grad(
                 y, inputs, torch.ones_like(y), retain_graph=True, create_graph=create_graph, allow_unused=True
             )

@@ -147,3 +147,14 @@ def test_the_fused_rms_norm_of_a_gpu(eps):
     result, scale = RULES["_fused_rms_norm"].composite(x, [3], weight, eps)
     assert_close((result, x * scale), (F.rms_norm(x, [3], weight, eps), F.rms_norm(x, [3], None, eps)))
     assert_close(_written_out.rms_norm(x, [3], weight, eps), result)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda w: F.layer_norm(w, (3,)), lambda w: torch.cdist(w, 2 * w), lambda w: torch.logaddexp(w, -w)],
+    ids=["layer norm", "cdist", "logaddexp"],
+)
+def test_grad_leaves_alone_a_freed_part_that_it_does_not_pass(function):
+    x, scale = rows(4).requires_grad_(), function(rows(3, seed=2).requires_grad_())[0]
+    scale.sum().backward()
+    assert_close(ops.grad(scale * x.sin(), x), scale * x.cos())

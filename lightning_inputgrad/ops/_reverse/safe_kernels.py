@@ -1,6 +1,6 @@
 """Going round the kernels whose higher derivatives are missing or wrong in torch, as ``fn`` runs or afterwards."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors
-from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, without_autocast
+from lightning_inputgrad._utils.graph import has_saved_tensor_hooks, nodes_leading_to, without_autocast
 from lightning_inputgrad._utils.recurrent import RNN_KERNELS, WITHOUT_CUDNN
 from lightning_inputgrad.ops import _written_out
 from lightning_inputgrad.ops._arguments import HIGHEST_ORDER
@@ -111,7 +111,9 @@ def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
     return affine(standardized(input, dims, eps), weight, None), inputs
 
 
-def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
+def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]] | None:
+    if not torch_private.saved(node, "training")[0]:  # with running statistics, torch's derivatives are right
+        return None
     # Instance norm runs as a batch norm too.
     inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
     (eps,) = torch_private.saved(node, torch_private.BATCH_NORM_NODES[type(node).__name__])
@@ -163,13 +165,15 @@ def _replace_gradients(output: Tensor, inputs: list[Tensor], fused: tuple, incom
 
 
 @contextmanager
-def safe_backward(nodes: Iterable[Any]) -> Iterator[None]:
-    """Make a backward pass through ``nodes`` inside the block differentiable to any order."""
+def safe_backward(nodes: Sequence[Any], inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Make a backward pass through ``nodes`` to ``inputs`` inside the block differentiable to any order."""
+    fused = [node for node in nodes if type(node).__name__ in _REDO]
+    if fused:  # a node off the way may have been freed, which autograd does not mind
+        on_the_way = nodes_leading_to(inputs, nodes)
+        fused = [node for node in fused if node in on_the_way]
     with ExitStack() as hooks:
-        for node in nodes:
-            redo = _REDO.get(type(node).__name__)
-            uses_running_statistics = redo is _redo_batch_norm and not torch_private.saved(node, "training")[0]
-            if redo and not uses_running_statistics:
-                # Redone now: under activation checkpointing, a backward pass can read a saved tensor only once.
-                hooks.enter_context(node.register_hook(partial(_replace_gradients, *redo(node))))
+        for node in fused:
+            # Redone now: under activation checkpointing, a backward pass can read a saved tensor only once.
+            if redone := _REDO[type(node).__name__](node):
+                hooks.enter_context(node.register_hook(partial(_replace_gradients, *redone)))
         yield
