@@ -29,6 +29,7 @@ NAMES = """
     torch._C._dispatch_keys  torch._C._is_fwd_grad_enabled  torch._C._DisableTorchDispatch
     tensor._backward_hooks  torch.autograd.Variable._execution_engine
     cdist._saved_x1  cdist._saved_x2  cdist._saved_p  pdist._saved_self  pdist._saved_p
+    logaddexp._saved_self  logaddexp._saved_other
     operation._schema  operation._overloadname
     module._modules  module._parameters  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2
@@ -107,6 +108,7 @@ def owners(pl):
         layer_norm_backward=torch.autograd.grad(F.layer_norm(x, [2]), x, x, create_graph=True)[0].grad_fn,
         batch_norm=F.batch_norm(x, None, None, training=True).grad_fn,
         attention=F.scaled_dot_product_attention(x, x, x).grad_fn,
+        logaddexp=x.logaddexp(x).grad_fn,
         cdist=torch.cdist(x[0, 0], x[0, 0]).grad_fn,
         pdist=F.pdist(x[0, 0]).grad_fn,
         trainer=lightning,
@@ -145,7 +147,7 @@ def test_autograd_nodes_keep_their_names(owners):
     assert type(owners.layer_norm).__name__ == torch_private.LAYER_NORM_NODE
     assert type(owners.layer_norm_backward).__name__ == torch_private.LAYER_NORM_BACKWARD_NODE
     assert type(owners.attention).__name__ == torch_private.CPU_ATTENTION_NODE
-    assert type(owners.tensor.logaddexp(owners.tensor).grad_fn).__name__ == torch_private.LOGADDEXP_NODE
+    assert type(owners.logaddexp).__name__ == torch_private.LOGADDEXP_NODE
     assert type(compiled).__name__ == torch_private.COMPILED_NODE
 
 

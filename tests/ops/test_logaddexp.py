@@ -89,3 +89,18 @@ def test_values_that_are_not_finite(route):
     pairs = torch.cartesian_prod(*[torch.tensor([-math.inf, -3e38, 0, 3e38, math.inf, math.nan])] * 2)
     got = ops.taylor(lambda x: ROUTES[route](*x.unbind(1)), pairs.requires_grad_(), 1)
     assert_close(got, torch.logaddexp(*pairs.unbind(1)), equal_nan=True)
+
+
+@ON_BOTH_ROUTES
+def test_grad_corrects_a_finished_graph(route):
+    x = torch.tensor([-1000, -0.5, 0, 1000], dtype=torch.float64, requires_grad=True)
+    slope = ops.grad(ROUTES[route](x, -x), x)
+    second = ops.grad(slope, x)
+    assert_close((slope, second, ops.grad(second, x)), (x.tanh(), d(x.tanh(), x), d(d(x.tanh(), x), x)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_grad_trains_an_operand_that_is_broadcast(dtype):
+    x, bound = rows(4).requires_grad_(), nn.Parameter(rows(1, seed=2).to(dtype))
+    got, expected = ops.grad(torch.logaddexp(x, bound), x), (x - bound).sigmoid()
+    assert_close(*(derivatives_from(y, [x, bound], 2) for y in (got, expected)), rtol=1e-5, atol=1e-5)

@@ -140,6 +140,11 @@ def _redo_pdist(node: Any) -> tuple[Tensor, list[Tensor]]:
     return _written_out.pdist(inputs[0], *torch_private.saved(node, "p")), inputs
 
 
+def _redo_logaddexp(node: Any) -> tuple[Tensor, list[Tensor]] | None:
+    inputs = _aliases(*torch_private.saved(node, "self", "other"))
+    return (_written_out.logaddexp(*inputs), inputs) if _are_real_and_alike(*inputs) else None
+
+
 def _aliases(*tensors: Any) -> list[Any]:
     # One tensor may be query, key and value at once, and each role needs its own gradient.
     return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
@@ -151,6 +156,7 @@ _REDO = {
     torch_private.CPU_ATTENTION_NODE: _redo_attention,
     torch_private.CDIST_NODE: _redo_cdist,
     torch_private.PDIST_NODE: _redo_pdist,
+    torch_private.LOGADDEXP_NODE: _redo_logaddexp,
 }
 
 
