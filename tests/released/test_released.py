@@ -31,7 +31,7 @@ FLAGS = [True, False, False, True]
 UNSET = ("sync_timeout", "exact_sharding", "ordered", "stop_at_shortest", "enable_grad")
 
 
-@pytest.fixture(params=["586fbcf", "1f49814", "11f6dcf"])
+@pytest.fixture(params=["586fbcf", "1f49814", "11f6dcf", "1df9fcd"])
 def release(request):
     return Path(__file__).with_name(request.param)
 
@@ -118,7 +118,7 @@ def _ordered(rank, release, package):
 
 
 @pytest.mark.parametrize("package", [*PACKAGES, pytest.param(None, id="config")])
-@pytest.mark.parametrize("commit", ["1f49814", "11f6dcf"])
+@pytest.mark.parametrize("commit", ["1f49814", "11f6dcf", "1df9fcd"])
 def test_ordered_and_stop_at_shortest(package, commit):
     release = Path(__file__).with_name(commit)
     if package is None:
