@@ -13,8 +13,9 @@ from lightning_inputgrad._distributed.buffers import SharedBuffers
 from lightning_inputgrad._distributed.collectives import Collectives
 from lightning_inputgrad._distributed.coordinator import Coordinator
 from lightning_inputgrad._distributed.failures.meetings import Alone
-from lightning_inputgrad._distributed.gathering import Run
+from lightning_inputgrad._distributed.generators import GeneratorsInStep
 from lightning_inputgrad._distributed.logged_values import Merging
+from lightning_inputgrad._distributed.run import Run
 from lightning_inputgrad._distributed.sharding import Sharding
 from lightning_inputgrad._distributed.training import ShortestTraining, Training
 from lightning_inputgrad._evaluation import seams
@@ -124,20 +125,27 @@ def _participants(trainer: Trainer, options: Options) -> Iterator[seams.Particip
             yield Training(trainer, meetings)
         if is_fitting and options.stop_at_shortest:
             yield ShortestTraining(trainer, meetings)
+    elif is_fitting and trainer.world_size == 1:
+        yield Training(trainer, Alone())
     if is_fitting:
         yield Summary(trainer)
     if not options.acts:
         return
     numbers = None
-    if is_fitting or options.ordered or options.seed is not None:
+    if options.seed is not None or (options.ordered and meetings is not None and not is_fitting):
         numbers = RandomNumbers(trainer, options.seed, options.ordered)
+    generators = None
+    if meetings is not None and numbers is None and trainer.state.fn != "predict":
+        yield (generators := GeneratorsInStep(trainer, meetings, run))
     if meetings is not None:
         yield SharedBuffers(trainer, meetings)
     # Before all that must not see the batches of other ranks.
-    if meetings is not None or (options.ordered and trainer.world_size == 1):
+    # One process keeps its own order, unless predictions are sorted or a seed must match that of several ranks.
+    plans_alone = options.ordered and trainer.world_size == 1 and (trainer.state.fn == "predict" or numbers is not None)
+    if meetings is not None or plans_alone:
         yield Sharding(trainer, meetings or Alone(), run, options.exact_sharding, numbers)
     if meetings is not None:
-        yield Merging(trainer, meetings, run)
+        yield Merging(trainer, meetings, run, generators)
     if numbers is not None:
         yield numbers
     # Last, so that only the user's code runs in the changed state.

@@ -16,7 +16,7 @@ from lightning_inputgrad._upstream import lightning_private, torch_private
 from tests.support.models import Stream, loader, module, points, trainer
 
 NAMES = """
-    torch.distributed.distributed_c10d._get_default_store
+    torch.distributed.distributed_c10d._get_default_store  torch.distributed.distributed_c10d._tensor_to_object
     torch._C._disabled_torch_function_impl  torch._C._current_graph_task_id  torch._C._will_engine_execute_node
     torch._C._len_torch_function_stack  torch._C._are_functorch_transforms_active  torch._C._get_tracing_state
     torch._C._pop_torch_function_stack  torch._C._push_on_torch_function_stack  torch.utils._device.DeviceContext
@@ -48,7 +48,7 @@ NAMES = """
     fetcher.iterator  fetcher.batches  fetcher.done  fetcher.length
     entry.meta.reduce_fx  entry.value  entry.cumulated_batch_size  entry._computed  entry._forward_cache
     metric._computed  metric._forward_cache  metric._defaults  metric._reductions  metric._update_count
-    metric._should_unsync  metric._apply  metric._plot
+    metric._apply  metric._plot
 """.split()  # noqa: SIM905
 # How each function's parameters begin.
 SIGNATURES = {

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from lightning_inputgrad._distributed.failures.diagnosis import UNEVEN_SHARDS
 from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
-from lightning_inputgrad._distributed.gathering import Run
+from lightning_inputgrad._distributed.run import Run, order_of_samples
+from lightning_inputgrad._distributed.uneven_parts import guard_uneven_parts
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import tensors_in
@@ -29,11 +29,19 @@ class Collectives(Participant):
 
     def __init__(self, trainer: Trainer, meetings: Meetings, run: Run) -> None:
         super().__init__(trainer)
-        self._meetings, self._position, self._run = meetings, meetings.position, run
+        self._meetings = meetings
+        self._position = meetings.position
+        self._run = run
         self._thread = threading.get_ident()
-        self._raw_calls = ExitStack()
-        # How many training batches had run at the last meeting.
+        # Gathers stay patched after a run, because programs also gather its results later in the fit.
+        self._until_next_run = ExitStack()
+        self._during_run = ExitStack()
+        # How many training batches had run at the last meeting, and at the last evaluation.
         self._batches_at_meeting = 0
+        self._batches_at_run = 0
+
+    def close(self) -> None:
+        self._until_next_run.close()
 
     # --- Those of the strategy ---
 
@@ -68,26 +76,42 @@ class Collectives(Participant):
         with self._admitting("all_gather") as is_admitted:
             if not is_admitted:
                 self._meetings.raise_if_failed()
-            if self._position.meetings == meetings_before:
+            if self._position.meetings == meetings_before and not self._is_batch_after_run():
                 return gather(tensor)
             return self._gather_rows(gather, tensor)
 
     def _gather_rows(self, gather: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-        """Rows of unequal number come back as ``(1, rows, ...)``, in which indexing by rank fails loudly."""
+        """One row for each sample comes back as ``(1, rows, ...)``, in which indexing by rank fails loudly."""
         forms = self._meetings.exchange((tuple(tensor.shape), tensor.dtype))
         if len(set(forms)) == 1:
             return gather(tensor)
         # A rank without rows cannot know what they look like.
         kinds = {(shape[1:], dtype) for shape, dtype in forms if shape[:1] != (0,)}
-        if len(kinds) != 1 or not all(shape for shape, _ in forms):
+        order = None
+        # No layout suits all programs in a step: a contrastive loss, for one, finds its rows by the offset of its rank.
+        if len(kinds) == 1 and all(shape for shape, _ in forms) and not self._run.place:
+            counts = [shape[0] for shape, _ in forms]
+            order = order_of_samples(counts, self._meetings.exchange(self._run.batches), self._run.splits)
+        if order is None:
             raise RankSyncError(
-                f"`all_gather` got tensors that differ in more than their rows: {forms}. {UNEVEN_SHARDS}"
+                f"`all_gather` got tensors that differ between the ranks: {forms}. That works only outside a step, "
+                f"with one row for each sample of a loader that the plugin has split. {self._advice()}"
             )
-        ((row_shape, dtype),), counts = kinds, [shape[0] for shape, _ in forms]
+        ((row_shape, dtype),) = kinds
         rows = tensor.reshape(len(tensor), *row_shape).to(dtype)
         gathered = gather(torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *row_shape)]))
-        ranks, positions = torch.from_numpy(self._run.order_of(counts, self._meetings.exchange)).to(gathered.device)
+        ranks, positions = torch.from_numpy(order).to(gathered.device)
         return gathered[ranks, positions][None]
+
+    def _advice(self) -> str:
+        padding = ", or pass `exact_sharding=False` to the callback to pad the shards" if self._run.is_uneven else ""
+        return f"Collect entries of any size with `lightning_inputgrad.gather(items)`{padding}."
+
+    def _is_batch_after_run(self) -> bool:
+        """Checking sizes would slow training down, so of its batches only the first after an evaluation is checked."""
+        is_first = self._position.training_batches == self._batches_at_run + 1
+        is_main_thread = threading.get_ident() == self._thread
+        return is_first and is_main_thread and self._run.may_differ_in_samples and not self._meetings.has_stopped
 
     def _has_all_ranks(self, group: Any) -> bool:
         return dist.get_world_size(group) == self._meetings.world_size
@@ -123,27 +147,43 @@ class Collectives(Participant):
         # Each synced value is reduced by itself. Only the first could pair with another rank's surplus batch.
         return kind != "reduce" or position.training_batches > self._batches_at_meeting
 
-    # --- Raw calls of `torch.distributed`, in an evaluation whose shards may differ ---
+    # --- Raw calls of `torch.distributed`, during and after an evaluation whose shards may differ ---
 
     def around_run(self, proceed: Proceed) -> Any:
-        with self._raw_calls:
+        self._batches_at_run = self._position.training_batches
+        with self._during_run:
             return proceed()
 
     def around_start_hooks(self, proceed: Proceed) -> None:
         proceed()
-        names = [*(torch_private.GATHER_METHODS if self._run.may_differ_in_samples else ())]
-        names += _OTHER_METHODS if self._run.differs_in_batches else ()
-        # On the class, which every way of importing `all_gather` leads to.
+        self._until_next_run.close()
+        if self._run.may_differ_in_samples:
+            self._check_calls(torch_private.GATHER_METHODS, self._until_next_run)
+        if self._run.is_uneven:
+            self._until_next_run.enter_context(torch_private.after_object_gathers(guard_uneven_parts))
+        if self._run.differs_in_batches:
+            self._check_calls(_OTHER_METHODS, self._during_run)
+
+    def _check_calls(self, names: tuple[str, ...], stack: ExitStack) -> None:
+        # The patch is on the class, which every way of importing `all_gather` leads to.
         kind = type(dist.group.WORLD)
         for name in names:
             if hasattr(kind, name):
-                self._raw_calls.enter_context(overridden((kind, name, self._checking(name, getattr(kind, name)))))
+                stack.enter_context(overridden((kind, name, self._checking(name, getattr(kind, name)))))
+
+    def _checks(self, group: Any) -> bool:
+        """Whether a raw call on ``group`` is one of the program's that we can check now."""
+        position = self._position
+        if position.call is not None or threading.get_ident() != self._thread or self._meetings.has_stopped:
+            return False
+        if position.in_training_batch and not self._is_batch_after_run():
+            return False
+        return group.size() == self._meetings.world_size and not is_handling_signal()
 
     def _checking(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @torch.compiler.disable
         def checked(group: Any, *args: Any, **kwargs: Any) -> Any:
-            is_users = self._position.call is None and threading.get_ident() == self._thread
-            if not is_users or group.size() != self._meetings.world_size or is_handling_signal():
+            if not self._checks(group):
                 return method(group, *args, **kwargs)
             is_gather = name in torch_private.GATHER_METHODS
             details = "" if is_gather else "".join(map(_described, tensors_in(args[:1])))
@@ -164,7 +204,7 @@ class Collectives(Participant):
         if any(room and room != list(sent) for room in rooms):
             raise RankSyncError(
                 f"The ranks pass {list(sent)} bytes to a raw `torch.distributed` gather, which needs equal sizes. "
-                f"{UNEVEN_SHARDS}"
+                f"{self._advice()}"
             )
 
 

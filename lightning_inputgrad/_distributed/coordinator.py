@@ -154,7 +154,18 @@ class Coordinator(Participant):
             if is_outermost and not lightning_private.is_tuner_exit(error):
                 self._report(error)
                 self._raise_cause_of(error)
+                self._set_exit_code(error)
             raise
+
+    def _set_exit_code(self, error: BaseException) -> BaseException:
+        """Lightning's parent process waits for ever for the results of forked ranks that all exit with code 0.
+
+        Only the first rank gets another code, because the parent then stops the others, and that one writes the files.
+        """
+        is_first_worker = lightning_private.is_fresh_worker(self.trainer.strategy) and self.trainer.local_rank == 0
+        if is_first_worker and isinstance(error, SystemExit) and not error.code:
+            error.code = 128 + signal.SIGTERM
+        return error
 
     def _report(self, error: BaseException) -> None:
         if self._has_finished:
@@ -179,6 +190,6 @@ class Coordinator(Participant):
         was_cut_short = self.meetings.was_cut_short(error)
         if failure is not None and failure.is_sigterm and (was_cut_short or isinstance(error, RankSyncError)):
             lightning_private.mark_sigterm(self.trainer)
-            raise lightning_private.sigterm_exception(self.trainer) from None
+            raise self._set_exit_code(lightning_private.sigterm_exception(self.trainer)()) from None
         if was_cut_short:
             self.meetings.raise_if_failed()

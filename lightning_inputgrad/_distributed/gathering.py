@@ -1,83 +1,25 @@
 """``gather``: the results of all ranks, on every rank, in the order of one process where that is known."""
 
 import pickle
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from itertools import chain, zip_longest
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_inputgrad._distributed.failures.meetings import Meetings, gather_pickles
-from lightning_inputgrad._distributed.fingerprints import Reading, fingerprint
+from lightning_inputgrad._distributed.run import Run, order_of_rows
 from lightning_inputgrad._utils.containers import map_tensors
 
 T = TypeVar("T")
-
-
-class Batch(NamedTuple):
-    loader: int
-    index_of_step: int
-    samples: int
-
-
-@dataclass
-class Run:
-    """What this rank has run of the current evaluation. Sharding writes it, and all that merges results reads it."""
-
-    # Set while an evaluation runs.
-    current: ClassVar["Run | None"] = None
-
-    ordered: bool = False
-    batches: list[Batch] = field(default_factory=list)
-    # Words for the batch that is running, which are the same on all ranks that have it.
-    place: str = ""
-    may_differ_in_samples: bool = False
-    differs_in_batches: bool = False
-    # By loader, of those that were not split here.
-    readings: dict[int, Reading] = field(default_factory=dict)
-    # Of each loader that has ended and had a batch: whether all ranks made the same of the same data.
-    is_repeated: dict[int, bool] = field(default_factory=dict)
-
-    def clear(self) -> None:
-        vars(self).update(vars(Run(self.ordered)))
-
-    @property
-    def all_repeated(self) -> bool:
-        return bool(self.is_repeated) and all(self.is_repeated.values())
-
-    def order_of(self, counts: list[int], exchange: Callable[[list[Batch]], list[list[Batch]]]) -> np.ndarray:
-        """For ranks with these numbers of rows: the rank and the position of each in the result, as two rows."""
-        if self.ordered and Run.current is self:
-            # In a step, the rows are those of the last batch.
-            order = _by_batch(counts, exchange(self.batches[-1:] if self.place else self.batches))
-            if order is not None:
-                return order
-        positions, ranks = np.nonzero(np.arange(max(counts))[:, None] < np.array(counts))
-        return np.stack([ranks, positions])
-
-
-def _by_batch(counts: list[int], by_rank: list[list[Batch]]) -> np.ndarray | None:
-    """The order of one process, if each rank has an entry for each of its batches, or for each of their samples."""
-    per_batch = [[1] * len(batches) for batches in by_rank]
-    per_sample = [[batch.samples for batch in batches] for batches in by_rank]
-    for sizes in (per_batch, per_sample):
-        if list(map(sum, sizes)) == counts:
-            keys = [np.array(batches, dtype=np.int64).reshape(-1, 3) for batches in by_rank]
-            loaders, indices, _ = np.concatenate([np.repeat(*pair, axis=0) for pair in zip(keys, sizes, strict=True)]).T
-            ranks = np.repeat(np.arange(len(counts)), counts)
-            positions = np.concatenate([np.arange(count) for count in counts])
-            return np.stack([ranks, positions])[:, np.lexsort((indices, loaders))]
-    return None
 
 
 def gather(items: Iterable[T]) -> list[T]:
     """Return the entries of all ranks. Every rank must call this, also one that has no entries.
 
     In a hook of an evaluation with ``ordered=True``, a list with one entry for each batch or for each sample comes back
-    as the list of one process. With any options, the entries of data that every rank has read come back once.
+    as the list of one process.
 
     Args:
         items: This rank's entries. Each may be anything that can be pickled, and their shapes may differ.
@@ -96,34 +38,13 @@ def gather(items: Iterable[T]) -> list[T]:
         )
     run = Run.current or Run()
     everyones = gather_objects("`gather`", (portable(list(items)), run.batches))
+    by_rank = [entries for entries, _ in everyones]
     batches = [theirs for _, theirs in everyones]
-    by_rank = _without_repeats(run, [entries for entries, _ in everyones], batches)
-    order = _by_batch(list(map(len, by_rank)), batches) if run.ordered else None
-    if order is None:
-        return in_turn(by_rank)
-    return [by_rank[rank][position] for rank, position in order.T.tolist()]
-
-
-def _without_repeats(run: Run, by_rank: list[list[T]], batches: list[list[Batch]]) -> list[list[T]]:
-    """Keep only rank 0's entries for the loaders that every rank has read, if they are the same on all."""
-    if not any(run.is_repeated.values()):
-        return by_rank
-    if run.all_repeated:
-        repeats = [[True] * len(entries) for entries in by_rank]
-    else:
-        repeats = [[run.is_repeated.get(batch.loader, False) for batch in own] for own in batches]
-        if list(map(len, repeats)) != list(map(len, by_rank)):
-            repeats = [
-                [flag for flag, batch in zip(flags, own, strict=True) for _ in range(batch.samples)]
-                for flags, own in zip(repeats, batches, strict=True)
-            ]
-        if list(map(len, repeats)) != list(map(len, by_rank)):
-            return by_rank
-    pairs = [list(zip(entries, flags, strict=True)) for entries, flags in zip(by_rank, repeats, strict=True)]
-    digests = {fingerprint([entry for entry, is_repeat in own if is_repeat]) for own in pairs}
-    if len(digests) > 1 or None in digests:
-        return by_rank
-    return [by_rank[0], *([entry for entry, is_repeat in own if not is_repeat] for own in pairs[1:])]
+    for rows_per_batch in (1, None) if run.ordered else ():
+        order = order_of_rows(list(map(len, by_rank)), batches, run.splits, rows_per_batch)
+        if order is not None:
+            return [by_rank[rank][position] for rank, position in order.T.tolist()]
+    return in_turn(by_rank)
 
 
 def gather_objects(purpose: str, payload: T) -> list[T]:

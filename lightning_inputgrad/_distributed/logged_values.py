@@ -5,6 +5,7 @@ stays local here, and the ranks merge once after each loader and once after the 
 """
 
 import math
+from collections.abc import Sequence, Set
 from contextlib import closing
 from functools import reduce
 from typing import Any, NamedTuple
@@ -16,9 +17,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
-from lightning_inputgrad._distributed.fingerprints import Evidence, Reading, Total, are_repeats, compare_shared
-from lightning_inputgrad._distributed.gathering import Run, in_turn, portable
+from lightning_inputgrad._distributed.gathering import in_turn, portable
+from lightning_inputgrad._distributed.generators import GeneratorsInStep
 from lightning_inputgrad._distributed.metric_sync import MetricSync
+from lightning_inputgrad._distributed.run import Run
+from lightning_inputgrad._distributed.shared_streams import StreamRecord, require_same_stream
 from lightning_inputgrad._evaluation.graphs import metrics_of
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private, torchmetrics_private
@@ -37,8 +40,8 @@ class _Call(NamedTuple):
     reduction: str
     metric: str | None
     contributors: list[int] | None
-    # A value from the end of the epoch stands for all samples of its rank.
-    weight: int = 1
+    # `None` for a value from the end of the epoch, whose weight follows from the ranks' shares.
+    weight: int | None = 1
 
 
 class _Value(NamedTuple):
@@ -56,31 +59,42 @@ class _Report(NamedTuple):
     position: float
     calls: dict[LogKey, _Call]
     values: dict[LogKey, _Value]
-    evidence: Evidence | None
-    reading: Reading | None = None
+    # For each loader, how many samples this rank has run.
+    samples: Sequence[int] = ()
+    updated_metrics: Set[str] = frozenset()
+    # These two are sent at the end of a loader.
     has_batches: bool = False
-    unfinished_metrics: tuple[str, ...] = ()
+    stream: StreamRecord | None = None
 
 
 class Merging(Participant):
-    def __init__(self, trainer: Trainer, meetings: Meetings, run: Run) -> None:
+    """Notes each ``self.log`` of an evaluation, and gives every rank the merged value before anyone reads it."""
+
+    def __init__(self, trainer: Trainer, meetings: Meetings, run: Run, generators: GeneratorsInStep | None) -> None:
         super().__init__(trainer)
-        self._meetings, self._run = meetings, run
+        self._meetings = meetings
+        self._run = run
+        self._generators = generators
         self._logs = None if self.stage == "predict" else lightning_private.Logs(self.loop)
-        self._metrics = MetricSync(meetings, self._evidence)
+        self._metrics = MetricSync(meetings)
+        self._in_epoch_end = False
+        # The loader whose values are being collected.
+        self._loader = 0
+        self._clear()
+
+    def _clear(self) -> None:
+        # How many batches of that loader have begun.
+        self._batches = 0
+        # The calls whose epoch values, and whose step values, still wait for the other ranks.
         self._unmerged: dict[LogKey, _Call] = {}
         self._unsynced: dict[LogKey, _Call] = {}
         # The names of metrics: those that were logged, and those that any rank may compute after the run.
         self._logged_metrics: set[str | None] = set()
         self._unfinished_metrics: set[str] = set()
-        # The loader whose values are being collected, and how many of its batches have begun.
-        self._loader = self._batches = 0
-        self._in_epoch_end = False
 
     def around_run(self, proceed: Proceed) -> Any:
-        self._unmerged, self._unsynced, self._batches = {}, {}, 0
-        self._logged_metrics, self._unfinished_metrics = set(), set()
-        metrics = MetricSync(self._meetings, self._evidence)
+        self._clear()
+        metrics = MetricSync(self._meetings)
         with closing(metrics), replaced(self, "_metrics", metrics), replaced(self, "_loader", 0):
             metrics.adopt(metrics_of(self.trainer), new=False)
             result = proceed()
@@ -92,33 +106,48 @@ class Merging(Participant):
     @torch.compiler.disable
     def around_log(self, proceed: Proceed, hook: str, name: str, value: Any, **options: Any) -> None:
         assert self._logs is not None
-        synced, group = options.pop("sync_dist"), options.pop("sync_dist_group")
+        is_synced = options.pop("sync_dist")
+        group = options.pop("sync_dist_group")
         del options["sync_dist_fn"]
         proceed(hook, name, value, **options)
         loader = self._logs.loader
         key = LogKey(hook, name, loader if options["add_dataloader_idx"] else None)
-        is_metric, is_rank_zeros = isinstance(value, Metric), options["rank_zero_only"]
-        syncs_step = synced and options["on_step"] and not is_metric and not is_rank_zeros
-        is_per_batch = hook.endswith("_step") or "batch" in hook
-        merges = options["on_epoch"] and key not in self._unmerged
-        if not is_metric:
-            merges = merges and (is_per_batch or synced) and not (is_rank_zeros and self._meetings.rank)
+        is_new = options["on_epoch"] and key not in self._unmerged
+        # With a `batch_size` of 0, repeating the call on another rank adds nothing.
+        if isinstance(value, Metric):
+            if is_new:
+                metric = self._adopt(value, options["metric_attribute"])
+                self._logged_metrics.add(metric)
+                self._unmerged[key] = _Call(loader, options | {"batch_size": 0}, "metric", metric, None)
+            return
+        is_rank_zeros = options["rank_zero_only"]
+        syncs_step = is_synced and options["on_step"] and not is_rank_zeros
+        merges = is_new and self._needs_epoch_reduction(key, is_synced, is_rank_zeros)
         if not (merges or syncs_step):
             return
-        members = dist.get_process_group_ranks(group) if synced and group is not None else None
-        # With a `batch_size` of 0, repeating the call adds nothing.
-        call = _Call(loader, options | {"batch_size": 0}, "metric", None, None)
-        if is_metric:
-            call = call._replace(metric=self._adopt(value, options["metric_attribute"]))
-            self._logged_metrics.add(call.metric)
-        else:
-            call = call._replace(reduction=self._logs.reduction(key), contributors=[0] if is_rank_zeros else members)
+        members = dist.get_process_group_ranks(group) if is_synced and group is not None else None
+        contributors = [0] if is_rank_zeros else members
+        call = _Call(loader, options | {"batch_size": 0}, self._logs.reduction(key), None, contributors)
         if syncs_step:
             self._unsynced[key] = call._replace(weight=options["batch_size"] or self._run.batches[-1].samples)
-        if merges and self._in_epoch_end and options["batch_size"] is None:
-            call = call._replace(weight=sum(batch.samples for batch in self._run.batches))
         if merges:
-            self._unmerged[key] = call
+            stands_for_share = self._in_epoch_end and options["batch_size"] is None
+            self._unmerged[key] = call._replace(weight=None) if stands_for_share else call
+
+    def _needs_epoch_reduction(self, key: LogKey, is_synced: bool, is_rank_zeros: bool) -> bool:
+        assert self._logs is not None
+        is_per_batch = key.hook.endswith("_step") or "batch" in key.hook
+        if not (is_per_batch or is_synced):
+            return False
+        if is_rank_zeros:
+            return self._meetings.rank == 0
+        if not is_synced and self._logs.reduction(key) == "sum":
+            raise ValueError(
+                f"{key.name!r} is logged as a sum without `sync_dist`, so it could be this rank's share or a total "
+                "that your code reduces itself. Pass `sync_dist=True` to add up the ranks, or `rank_zero_only=True` "
+                "to keep the value of rank 0."
+            )
+        return True
 
     def _adopt(self, metric: Metric, attribute: str) -> str | None:
         if self._metrics.name_of(metric) is None:
@@ -128,10 +157,14 @@ class Merging(Participant):
 
     def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         self._finish_loaders_before(loader)
-        if self._batches == 0 and loader in self._run.readings:
-            self._take_snapshots()
         self._batches += 1
         proceed(batch, index, loader, iterator)
+        if self._generators is None or iterator is not None or not self._run.splits[loader].is_uneven:
+            return
+        self._generators.after_batch(loader, self._batches)
+        # The generators must be in step again before the next loader draws its first batch.
+        if loader + 1 < len(self._run.splits) and self._batches == self.loop.max_batches[loader]:
+            self._finish_loader(is_on_time=True)
 
     def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         output = proceed(*args, **kwargs)
@@ -149,12 +182,10 @@ class Merging(Participant):
         """Lightning stores when a batch of the next loader arrives, which some ranks never see."""
 
     def around_epoch_end(self, proceed: Proceed) -> Any:
-        self._finish_loaders_before(lightning_private.combined(self.loop).in_sequence)
         self._metrics.adopt(metrics_of(self.trainer))
+        self._finish_loaders_before(len(self._run.splits))
         if self._logs is None and self._run.ordered and self.loop.return_predictions:
             self._gather_predictions()
-        if self._run.all_repeated:
-            self._take_snapshots()
         self._metrics.forget_results()
         with replaced(self, "_in_epoch_end", True):
             return proceed()
@@ -180,19 +211,14 @@ class Merging(Participant):
         if not self._unsynced:
             return
         assert self._logs is not None
-        calls, self._unsynced = self._unsynced, {}
+        calls = self._unsynced
+        self._unsynced = {}
         tensors = {key: self._logs.step_value(key) for key in calls}
         values = {key: _Value(tensor.item(), 1, tensor.dtype) for key, tensor in tensors.items()}
-        reports = self._meet_in_loader(_Report(self._batches, calls, values, self._evidence(values)))
-        is_repeated = are_repeats([report.evidence for report in reports])
-        for key, call in _union([report for report in reports if report.position == self._batches]).items():
-            if key in calls:
-                here = [
-                    report
-                    for report in _contributors(calls[key], reports, is_repeated)
-                    if report.position == self._batches
-                ]
-                self._logs.set_step_value(key, _merged(key, call, here).to(tensors[key].device))
+        reports = self._meet_in_loader(_Report(self._batches, calls, values))
+        for key in _union([report for report in reports if report.position == self._batches]).keys() & calls:
+            here = [report for report in _contributors(calls[key], reports) if report.position == self._batches]
+            self._logs.set_step_value(key, self._merged(key, calls[key], here).to(tensors[key].device))
 
     def _meet_in_loader(self, report: _Report) -> list[_Report]:
         """Wait until no rank is at an earlier batch."""
@@ -203,19 +229,24 @@ class Merging(Participant):
 
     def _finish_loaders_before(self, loader: int) -> None:
         while self._loader < loader:
-            reading = self._run.readings.get(self._loader)
-            reports = self._meet_in_loader(
-                self._report(math.inf)._replace(reading=reading, has_batches=self._batches > 0)
-            )
-            compare_shared(self._loader, [report.reading for report in reports])
-            is_repeated, has_batches = self._merge(reports), any(report.has_batches for report in reports)
-            if has_batches:
-                self._run.is_repeated[self._loader] = is_repeated
-            # As in one process, where an empty loader gets an entry in the results only if it is the first.
-            if self._logs is not None and (has_batches or self._loader == 0):
-                is_one_of_several = lightning_private.combined(self.loop).in_sequence > 1
-                self._logs.store(self._loader if is_one_of_several and has_batches else None)
-            self._loader, self._batches = self._loader + 1, 0
+            self._finish_loader(is_on_time=self._loader + 1 == len(self._run.splits))
+
+    def _finish_loader(self, is_on_time: bool) -> None:
+        loader = self._loader
+        own = self._report(math.inf)._replace(has_batches=self._batches > 0, stream=self._run.streams.get(loader))
+        reports = self._meet_in_loader(own)
+        require_same_stream(loader, [report.stream or StreamRecord() for report in reports])
+        if self._generators is not None:
+            self._generators.after_loader(loader, is_on_time)
+        if loader + 1 == len(self._run.splits):
+            self._metrics.mark_updated(name for report in reports for name in report.updated_metrics)
+        self._merge(reports)
+        has_batches = any(report.has_batches for report in reports)
+        # As in one process, where an empty loader gets an entry in the results only if it is the first.
+        if self._logs is not None and (has_batches or loader == 0):
+            self._logs.store(loader if has_batches and len(self._run.splits) > 1 else None)
+        self._loader += 1
+        self._batches = 0
 
     def _finish_epoch_end(self) -> None:
         # Ranks that are through their hooks keep serving those that still read.
@@ -226,33 +257,24 @@ class Merging(Participant):
         """Returns whether all ranks are through their hooks."""
         report = self._report(math.inf if is_finished else 0)
         # Lightning resets the metrics that were logged.
-        unfinished = set(self._metrics.unfinished()) - self._logged_metrics
-        report = report._replace(unfinished_metrics=tuple(unfinished))
+        report = report._replace(updated_metrics=report.updated_metrics - self._logged_metrics)
         reports = self._meetings.gather("the merging of values from the epoch-end hooks", report)
-        self._unfinished_metrics.update(name for report in reports for name in report.unfinished_metrics)
+        self._unfinished_metrics.update(name for report in reports for name in report.updated_metrics)
         self._merge(reports)
         return all(report.position == math.inf for report in reports)
 
     def _report(self, position: float) -> _Report:
-        values = self._epoch_values()
-        return _Report(position, self._unmerged, values, self._evidence(values))
-
-    def _epoch_values(self) -> dict[LogKey, _Value]:
         values = {}
         for key, call in self._unmerged.items():
             if self._logs is not None and call.metric is None:
                 total, samples = self._logs.total(key)
                 values[key] = _Value(total.item(), samples, total.dtype)
-        return values
+        return _Report(position, self._unmerged, values, self._run.samples_by_loader(), self._metrics.updated())
 
-    def _merge(self, reports: list[_Report]) -> bool:
-        """Merge what any rank has logged since the last merge. Returns whether all ranks did the same."""
-        is_repeated = are_repeats([report.evidence for report in reports])
-        if is_repeated and self._meetings.rank:
-            self._metrics.go_back_to_snapshots()
-        if self._in_epoch_end and reports[0].evidence is not None:
-            self._take_snapshots()
-        logged_here, self._unmerged = self._unmerged, {}
+    def _merge(self, reports: list[_Report]) -> None:
+        """Merge what any rank has logged since the last merge."""
+        logged_here = self._unmerged
+        self._unmerged = {}
         calls = _union(reports) | logged_here
         metrics = {key: self._metric(key, call.metric) for key, call in calls.items() if call.metric is not None}
         states = (
@@ -269,9 +291,8 @@ class Merging(Participant):
                 with self._metrics.already_gathered(metrics[key], [theirs[key] for theirs in states]):
                     self._logs.entry(key).compute()
             else:
-                merged = _merged(key, call, _contributors(call, reports, is_repeated))
+                merged = self._merged(key, call, _contributors(call, reports))
                 torchmetrics_private.set_computed(self._logs.entry(key), merged.to(self._logs.total(key)[0].device))
-        return is_repeated
 
     def _metric(self, key: LogKey, name: str) -> Metric:
         known = self._metrics.metrics
@@ -284,28 +305,37 @@ class Merging(Participant):
             )
         return known[name]
 
-    # --- Data that every rank reads ---
+    def _merged(self, key: LogKey, call: _Call, reports: list[_Report]) -> Tensor:
+        reports = [report for report in reports if key in report.values]
+        if not reports:  # only ranks outside this one's group have logged it
+            return torch.tensor(math.nan, device="cpu")
+        values = [report.values[key] for report in reports]
+        dtype = reduce(torch.promote_types, (value.dtype for value in values))
+        if call.reduction != "mean":
+            totals = torch.tensor([value.total for value in values], dtype=torch.float64, device="cpu")
+            return getattr(torch, call.reduction)(totals).to(dtype)
+        parts = list(zip(values, self._weights(key, reports), strict=True))
+        # The mean of no samples is NaN, and must not spoil the others.
+        total = sum(value.total * weight for value, weight in parts if value.samples * weight)
+        samples = sum(value.samples * weight for value, weight in parts)
+        return torch.tensor(total / samples if samples else math.nan, dtype=dtype, device="cpu")
 
-    def _take_snapshots(self) -> None:
-        self._metrics.adopt(metrics_of(self.trainer))
-        self._metrics.take_snapshots()
-
-    def _evidence(self, values: dict[LogKey, _Value] | None = None) -> Evidence | None:
-        """What this rank has read and made of it, unless it is known to have a share of its own."""
-        reading = self._run.readings.get(self._loader)
-        if self._in_epoch_end and self._run.all_repeated:
-            data: object = "the whole evaluation"
-        elif reading is not None and reading.whole is not None and not reading.is_shared:
-            data = reading.whole, reading.batches
-        else:
-            return None
-        self._metrics.adopt(metrics_of(self.trainer))
-        totals = self._metrics.totals()
-        for key, value in (self._epoch_values() if values is None else values).items():
-            call = self._unmerged.get(key)
-            if call is None or call.contributors is None:
-                totals[key] = Total.of(torch.tensor(value.total, dtype=value.dtype))
-        return Evidence(data, totals)
+    def _weights(self, key: LogKey, reports: list[_Report]) -> list[int]:
+        """A mean from the end of the epoch is weighed by samples only if we have made the ranks' shares unequal."""
+        given = [report.calls[key].weight for report in reports]
+        if None not in given:
+            return [weight or 0 for weight in given]
+        by_loader = zip(self._run.splits, zip(*(report.samples for report in reports), strict=True), strict=True)
+        are_uneven = [split.is_ours and len(set(samples)) > 1 for split, samples in by_loader if any(samples)]
+        if are_uneven and all(are_uneven):
+            return [sum(report.samples) for report in reports]
+        if any(are_uneven) and len({repr(report.values[key]) for report in reports}) > 1:
+            raise RankSyncError(
+                f"{key.name!r} is a mean from the end of the epoch, and only some loaders give the ranks unequal "
+                "numbers of samples, so its weights depend on which loader it comes from. Pass the number of samples "
+                "behind the value as `batch_size` to `self.log`, or pass `exact_sharding=False` to the callback."
+            )
+        return [1] * len(reports)
 
 
 def _union(reports: list[_Report]) -> dict[LogKey, _Call]:
@@ -322,23 +352,5 @@ def _union(reports: list[_Report]) -> dict[LogKey, _Call]:
     return union
 
 
-def _contributors(call: _Call, reports: list[_Report], is_repeated: bool) -> list[_Report]:
-    if call.contributors is not None:
-        return [reports[rank] for rank in call.contributors]
-    return reports[:1] if is_repeated else reports
-
-
-def _merged(key: LogKey, call: _Call, reports: list[_Report]) -> Tensor:
-    parts = [(report.values[key], report.calls[key].weight) for report in reports if key in report.values]
-    if not parts:  # only ranks outside this one's group have logged it
-        return torch.tensor(math.nan, device="cpu")
-    dtype = reduce(torch.promote_types, (value.dtype for value, _ in parts))
-    if call.reduction != "mean":
-        totals = torch.tensor([value.total for value, _ in parts], dtype=torch.float64, device="cpu")
-        return getattr(torch, call.reduction)(totals).to(dtype)
-    if not any(weight for _, weight in parts):
-        parts = [(value, 1) for value, _ in parts]
-    # The mean of no samples is NaN, and must not spoil the others.
-    total = sum(value.total * weight for value, weight in parts if value.samples * weight)
-    samples = sum(value.samples * weight for value, weight in parts)
-    return torch.tensor(total / samples if samples else math.nan, dtype=dtype, device="cpu")
+def _contributors(call: _Call, reports: list[_Report]) -> list[_Report]:
+    return reports if call.contributors is None else [reports[rank] for rank in call.contributors]

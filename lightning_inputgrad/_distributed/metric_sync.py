@@ -1,44 +1,40 @@
-"""Making ``compute()`` of torchmetrics objects right on uneven and empty ranks, and on data that all ranks read."""
+"""Makes ``compute()`` of torchmetrics objects work on uneven and empty ranks.
+
+Torchmetrics gathers a state tensor by tensor, which needs lists of equal length and the same shapes on every rank. Here
+all states of a metric travel in one pickle. They add up over the ranks just as they do without the plugin.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_inputgrad._distributed.failures.meetings import Meetings
-from lightning_inputgrad._distributed.fingerprints import Evidence, Total, are_repeats
 from lightning_inputgrad._distributed.gathering import gather_objects, portable
 from lightning_inputgrad._upstream import torchmetrics_private
 from lightning_inputgrad._upstream.torchmetrics_private import SYNC_STATES
-from lightning_inputgrad._utils.containers import map_tensors, tensors_in
+from lightning_inputgrad._utils.containers import map_tensors
 from lightning_inputgrad._utils.patching import Patch, patched
 
 States = dict[str, Any]
 
 
-class _Snapshot(NamedTuple):
-    states: States
-    updates: int
-
-
 class MetricSync:
-    """Replaces, for one evaluation, the tensor-by-tensor gather of torchmetrics, which needs equal list lengths."""
+    """Takes over the sync of the metrics that it adopts, until it is closed at the end of one evaluation."""
 
-    def __init__(self, meetings: Meetings, evidence: Callable[[], Evidence | None]) -> None:
-        """``evidence`` tells what this rank has made of data that all ranks may be reading."""
+    def __init__(self, meetings: Meetings) -> None:
         self.metrics: dict[str, Metric] = {}
-        self._meetings, self._evidence = meetings, evidence
+        self._meetings = meetings
         # These go by the id of a metric.
         self._names: dict[int, str] = {}
         self._initial_updates: dict[int, int] = {}
         self._gathered: dict[int, list[States | None]] = {}
-        self._snapshots: dict[int, _Snapshot] = {}
         self._overrides = ExitStack()
 
     def close(self) -> None:
@@ -48,7 +44,8 @@ class MetricSync:
         """Take over the sync of ``metrics``. ``new`` ones were made during this evaluation."""
         for name, metric in metrics.items():
             if id(metric) not in self._names:
-                self.metrics[name], self._names[id(metric)] = metric, name
+                self.metrics[name] = metric
+                self._names[id(metric)] = name
                 self._initial_updates[id(metric)] = 0 if new else metric.update_count
                 self._overrides.enter_context(patched(metric, SYNC_STATES, partial(_sync, metric, self._gather)))
 
@@ -62,7 +59,7 @@ class MetricSync:
 
     def states_of(self, metric: Metric) -> list[States | None]:
         """The local states of a metric and of the metrics that it wraps."""
-        return [_sendable(part, _snapshot(part)) if part.sync_on_compute else None for part in _parts(metric)]
+        return [_sendable(part) if part.sync_on_compute else None for part in _parts(metric)]
 
     @contextmanager
     def already_gathered(self, metric: Metric, by_rank: Iterable[list[States | None]]) -> Iterator[None]:
@@ -75,9 +72,15 @@ class MetricSync:
         finally:
             self._gathered.clear()
 
-    def unfinished(self) -> list[str]:
-        """The metrics that hold data of this evaluation, and so may be computed after it."""
-        return [name for name, m in self.metrics.items() if m.update_count not in (0, self._initial_updates[id(m)])]
+    def updated(self) -> set[str]:
+        """The names of the metrics that hold data of this evaluation on this rank."""
+        return {name for name, m in self.metrics.items() if m.update_count not in (0, self._initial_updates[id(m)])}
+
+    def mark_updated(self, names: Iterable[str]) -> None:
+        """Programs ask ``update_called`` before ``compute()``, which every rank must then reach."""
+        for name in self.metrics.keys() & names:
+            if self.metrics[name].sync_on_compute:
+                torchmetrics_private.mark_updated(self.metrics[name])
 
     def keep_exact(self, names: Iterable[str]) -> None:
         """Leave the exact sync on these metrics for good: the stock one would hang on their uneven states."""
@@ -89,78 +92,23 @@ class MetricSync:
     def _gather(self, metric: Metric) -> list[States | None]:
         if id(metric) in self._gathered:
             return self._gathered[id(metric)]
-        purpose, evidence = f"`compute()` of the metric {self._names[id(metric)]}", self._evidence()
-        states, evidences = zip(
-            *self._meetings.gather(purpose, (_sendable(metric, _snapshot(metric)), evidence)), strict=True
-        )
-        if not are_repeats(evidences):
-            return list(states)
-        earlier = None if torchmetrics_private.is_scoring_one_batch(metric) else _sendable(metric, self._before(metric))
-        return [states[0], *self._meetings.exchange(earlier)[1:]]
-
-    # --- Data that every rank reads ---
-
-    def take_snapshots(self) -> None:
-        self._snapshots = {id(metric): _snapshot(metric, copy=True) for metric in self.metrics.values()}
-
-    def totals(self) -> dict[object, Total]:
-        """What each state has gained since the snapshots."""
-        found: dict[object, Total] = {}
-        for name, metric in self.metrics.items():
-            before = self._before(metric)
-            if metric.update_count == before.updates:
-                continue
-            for state in torchmetrics_private.states_of(metric):
-                gain, earlier = state.value, before.states[state.name]
-                if isinstance(gain, list):
-                    found[name, state.name] = Total.of_items(list(tensors_in(gain[len(earlier) :])))
-                elif state.reduction is dim_zero_sum and gain.shape == earlier.shape:
-                    found[name, state.name] = Total.of(gain, earlier)
-                elif before.updates == 0:
-                    found[name, state.name] = Total.of(gain)
-        return found
-
-    def go_back_to_snapshots(self) -> None:
-        """Another rank has the same updates, so those of this one must not be merged."""
-        for metric in self.metrics.values():
-            if metric.sync_on_compute and not _has_own_sync(metric):
-                before = self._before(metric)
-                for name, value in before.states.items():
-                    setattr(metric, name, value)
-                torchmetrics_private.set_update_count(metric, before.updates)
-
-    def _before(self, metric: Metric) -> _Snapshot:
-        snapshot = self._snapshots.get(id(metric))
-        if snapshot is not None and snapshot.updates <= metric.update_count:
-            return snapshot
-        # It has been made or reset since.
-        defaults = {state.name: _copied(state.default) for state in torchmetrics_private.states_of(metric)}
-        return _Snapshot(map_tensors(defaults, lambda tensor: tensor.to(metric.device)), 0)
+        return self._meetings.gather(f"`compute()` of the metric {self._names[id(metric)]}", _sendable(metric))
 
 
 def _parts(metric: Metric) -> list[Metric]:
     return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
-def _copied(state: Any) -> Any:
-    return list(state) if isinstance(state, list) else state.detach().clone()
-
-
-def _snapshot(metric: Metric, copy: bool = False) -> _Snapshot:
-    states = {
-        state.name: _copied(state.value) if copy else state.value for state in torchmetrics_private.states_of(metric)
-    }
-    return _Snapshot(states, metric.update_count)
-
-
-def _sendable(metric: Metric, snapshot: _Snapshot) -> States | None:
-    """States of ``metric``, ready to be sent, or ``None`` if this rank has not added to them."""
-    declared, states = torchmetrics_private.states_of(metric), dict(snapshot.states)
-    if not snapshot.updates and all(_is_default(states[state.name], state.default) for state in declared):
+def _sendable(metric: Metric) -> States | None:
+    """The states of ``metric``, ready to be sent, or ``None`` if this rank has not added to them."""
+    declared = torchmetrics_private.states_of(metric)
+    is_updated = torchmetrics_private.has_own_updates(metric)
+    if not is_updated and all(_is_default(state.value, state.default) for state in declared):
         return None
-    for name, _, _, reduction in declared:
-        if reduction is dim_zero_cat and isinstance(states[name], list) and states[name]:
-            states[name] = [dim_zero_cat(states[name])]
+    states = {}
+    for name, value, _, reduction in declared:
+        can_be_joined = reduction is dim_zero_cat and isinstance(value, list) and len(value) > 0
+        states[name] = [dim_zero_cat(value)] if can_be_joined else value
     return portable(states)
 
 
@@ -169,7 +117,7 @@ def _is_default(state: Any, default: Any) -> bool:
 
 
 def _gather_later(metric: Metric) -> list[States | None]:
-    return gather_objects("`compute()` of a metric", _sendable(metric, _snapshot(metric)))
+    return gather_objects("`compute()` of a metric", _sendable(metric))
 
 
 def _has_own_sync(metric: Metric) -> bool:

@@ -1,8 +1,8 @@
 """Which batches each rank runs in one evaluation.
 
-Samples are dealt in turn, and each rank cuts its own into batches. If the last round would leave a rank without a
-batch, it takes one sample for each rank from the round before. Nine samples in fours thus run as 3+2 and 3+1 on two
-ranks. With ``ordered``, and where only a sampler knows what may share a batch, whole batches are dealt in turn.
+Samples are dealt in turn, and each rank cuts its own into batches. So only a rank's last batch can be short, and batch
+``i`` starts at ``i * batch_size``. Nine samples in fours run as 4+1 and 4 on two ranks. With ``ordered``, and where
+only a sampler knows what may share a batch, whole batches are dealt in turn.
 """
 
 import hashlib
@@ -16,7 +16,9 @@ from typing import Any
 
 import torch
 
-from lightning_inputgrad._distributed.samplers import ENDLESS_DRAWS, Source, length_of
+from lightning_inputgrad._distributed.run import Dealing
+from lightning_inputgrad._distributed.samplers import ENDLESS_DRAWS, Source
+from lightning_inputgrad._utils.containers import length_of
 from lightning_inputgrad._utils.seeding import drawing_from
 
 
@@ -47,8 +49,9 @@ class Rules:
 class Listing:
     """Draws the items of all sources at once, from the ``states`` of rank 0 unless no source is random."""
 
-    def __init__(self, most: dict[Source, int | None], states: list[Any] | None, advance: bool) -> None:
-        self._most, self._states, self._advance = most, states, advance
+    def __init__(self, most: dict[Source, int | None], states: list[Any] | None) -> None:
+        self._most = most
+        self._states = states
         self._items: dict[Source, Sequence[Any]] = {}
 
     def items(self, source: Source) -> Sequence[Any]:
@@ -68,7 +71,7 @@ class Listing:
     def _draw(self) -> dict[Source, Sequence[Any]]:
         """List all sources from rank 0's generators: shards of different permutations would overlap."""
         items = {}
-        with nullcontext() if self._states is None else drawing_from(self._states, self._advance):
+        with nullcontext() if self._states is None else drawing_from(self._states):
             for source, most in self._most.items():
                 # One process's loader draws its workers' seed first, and should get the same order.
                 if self._states is not None:
@@ -84,17 +87,32 @@ class Listing:
 class Plan:
     """Assigns this rank's batches to each source. ``sources`` has ``None`` for a loader that cannot be indexed."""
 
-    def __init__(
-        self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any] | None, advance: bool
-    ) -> None:
-        self._rules, self._mode = rules, mode
+    def __init__(self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any] | None) -> None:
+        self._rules = rules
+        self._mode = mode
         # The sources that run together, in the order in which they run.
         self.parts = parts = [[source] for source in sources] if mode == "sequential" else [list(sources)]
         most = {source: self._most_items(source, part) for part in parts for source in part if source}
-        self.listing = Listing(most, states, advance)
-        # What `trainer.num_val_batches` and its kin report.
+        self.listing = Listing(most, states)
+        # What `trainer.num_val_batches`, `num_test_batches` and `num_predict_batches` report.
         self.counts: dict[Source, float] = {}
+        self._dealt_whole: set[Source] = set()
         self.numbering = [self._plan(part) for part in parts]
+
+    def dealing(self, loader: int) -> Dealing | None:
+        """What the ranks take in turn from that loader, if we know where each rank's samples stand."""
+        part = self.parts[loader]
+        sources = [source for source in part if source is not None]
+        if len(sources) < len(part) or self.numbering[loader] is Numbering.REPEATED:
+            return None
+        if any(source.is_split for source in sources):
+            return None
+        first = sources[0]
+        if first.recuts_batches:
+            return Dealing.BATCHES if self._rules.ordered else None
+        if not first.is_batched:
+            return Dealing.ITEMS
+        return Dealing.BATCHES if first.is_custom or first in self._dealt_whole else Dealing.SAMPLES
 
     def _most_items(self, source: Source, part: Sequence[Source | None]) -> int | None:
         """How many items can be needed at most. That is what makes an endless sampler usable."""
@@ -136,12 +154,7 @@ class Plan:
         return len(self.listing.items(source)) if size is None else size
 
     def _share(self, source: Source, rank: int, world_size: int) -> "_Batches":
-        size, limit = self._size(source), self._rules.limit
-        rounds, left_over = divmod(size, source.group * world_size)
-        reaches_last_round = limit > rounds if isinstance(limit, int) else limit == 1
-        can_borrow = rounds > 0 and source.group > 1 and not source.drop_last and reaches_last_round
-        borrows_from = rounds - 1 if can_borrow and 0 < left_over < world_size else None
-        return _Batches(range(rank, size, world_size), source, borrows_from)
+        return _Batches(range(rank, self._size(source), world_size), source)
 
     def _is_single_sample(self, source: Source) -> bool:
         return self._size(source) == 1 and not (source.is_custom and length_of(self.listing.items(source)[0]) != 1)
@@ -166,6 +179,7 @@ class Plan:
 
     def _deal_batches(self, sources: Sequence[Source]) -> None:
         rules = self._rules
+        self._dealt_whole.update(sources)
         wholes = [self._share(source, 0, 1) for source in sources]
         if rules.ordered:
             limits = [rules.apply_limit(len(whole)) for whole in wholes]
@@ -185,15 +199,11 @@ class Plan:
 class _Batches(Sequence[range]):
     """Positions, cut into batches as they are asked for: a sampler may state any length."""
 
-    def __init__(self, positions: range, source: Source, borrows_from: int | None) -> None:
-        """The last batch takes a sample from the one before it, if that has the index ``borrows_from``."""
-        self._positions, self._size, self._borrows_from = positions, source.group, borrows_from
-        if borrows_from is not None:
-            self._length = borrows_from + 2
-        elif source.drop_last:
-            self._length = len(positions) // source.group
-        else:
-            self._length = -(-len(positions) // source.group)
+    def __init__(self, positions: range, source: Source) -> None:
+        self._positions = positions
+        self._size = source.group
+        full_batches, left_over = divmod(len(positions), source.group)
+        self._length = full_batches + (left_over > 0 and not source.drop_last)
 
     def __len__(self) -> int:
         return self._length
@@ -201,11 +211,7 @@ class _Batches(Sequence[range]):
     def __getitem__(self, index: Any) -> Any:
         if index >= self._length:
             raise IndexError(index)
-        return self._positions[self._start_of(index) : self._start_of(index + 1)]
-
-    def _start_of(self, index: int) -> int:
-        is_borrower = self._borrows_from is not None and index == self._borrows_from + 1
-        return index * self._size - 1 if is_borrower else index * self._size
+        return self._positions[index * self._size : (index + 1) * self._size]
 
 
 def _digest(size: int | None, items: Sequence[Any]) -> bytes:

@@ -1,37 +1,23 @@
 """Listing what a map-style loader draws, and standing in for its samplers with one rank's share of that."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from lightning_inputgrad._distributed.padding import deals_in_turn, unpadded
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.containers import attributes_of, walk
-from lightning_inputgrad._utils.patching import replaced
-from lightning_inputgrad._utils.seeding import cpu_states, drawing_from
+from lightning_inputgrad._utils.containers import copy_with, length_of
+from lightning_inputgrad._utils.seeding import cpu_states
 
-# Their `DistributedSampler`s repeat samples at the end and deal them out in turn.
-_ROUND_ROBIN_PACKAGES = {"torch", "lightning", "lightning_fabric", "pytorch_lightning"}
 # A sampler that draws more than this, and more than this many times its data set, is taken for endless.
 ENDLESS_DRAWS, _ENDLESS_PASSES = 1_000_000, 20
 # The length until there is a plan. Large enough that no limit rounds it to zero.
 _UNPLANNED = 2**31
-# A list of batches is a loader too, and may be long.
-_MOST_OBJECTS_SEARCHED = 2000
-_PADDING_FIX = (
-    "Return plain `DataLoader`s over the whole data set, which are then split exactly, or pass `exact_sharding=False` "
-    "to the callback to accept the padding."
-)
-
-
-def length_of(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def is_plain_shuffle(sampler: Any) -> bool:
@@ -65,16 +51,12 @@ def with_samplers(loader: DataLoader, **samplers: object) -> DataLoader:
     return duplicate
 
 
-def copy_with(original: Any, **attributes: object) -> Any:
-    duplicate = copy.copy(original)
-    vars(duplicate).update(attributes)
-    return duplicate
-
-
 class Source:
     """The items that a loader draws: samples, or whole batches if only its batch sampler knows what may share one."""
 
-    def __init__(self, loader: DataLoader, rank: int, world_size: int, ordered: bool, predicting: bool) -> None:
+    def __init__(
+        self, loader: DataLoader, rank: int, world_size: int, ordered: bool, predicting: bool, shuffles_as_stock: bool
+    ) -> None:
         self.loader = loader
         batches = batch_sampler_of(loader)
         self.is_repeated = batches is not loader.batch_sampler
@@ -86,12 +68,24 @@ class Source:
         self.drop_last = batches is not None and not self.is_custom and batches.drop_last
         self._batches = list(batches) if isinstance(batches, Iterator) else batches
         sampler = sampler_of(loader)
-        self._sampler = list(sampler) if isinstance(sampler, Iterator) else sampler
-        self._in_data_order, self._ordered = ordered and predicting, ordered
+        self._sampler: Any = list(sampler) if isinstance(sampler, Iterator) else sampler
+        self.rank = rank
+        self.world_size = world_size
+        self._ordered = ordered
+        self._in_data_order = ordered and predicting
+        # On several ranks, Lightning replaces a `RandomSampler` by one that has a generator of its own.
+        self._is_replaced_in_stock = world_size > 1 and not predicting and isinstance(sampler, RandomSampler)
+        self._own_shuffle: Any = None
+        if shuffles_as_stock and self._is_replaced_in_stock and is_plain_shuffle(sampler) and not self.is_custom:
+            self._own_shuffle = self._stock_sampler()
+        # Whether listing the items has moved a global generator, and how many were asked for.
+        self._draws_globally = False
+        self._most: int | None = None
+        self.lost_padding = False
         # Whether the items are this rank's share already, and not those of one process.
         self.is_split = isinstance(sampler, DistributedSampler) and (
             (sampler.rank, sampler.num_replicas) != (rank, world_size)
-            or (not ordered and (self.is_custom or not _deals_in_turn(sampler)))
+            or (not ordered and (self.is_custom or not deals_in_turn(sampler)))
         )
         self._positions: Sequence[range] | None = None
         self._items: Callable[[], Sequence[Any]] = list
@@ -99,7 +93,6 @@ class Source:
         self.drawn = 0
         # Is told the position of each batch in this rank's share, just before that is loaded.
         self.before_loading: Callable[[int], None] | None = None
-        self.rank, self.world_size = rank, world_size
 
     @property
     def name(self) -> str:
@@ -111,23 +104,52 @@ class Source:
         return None if self.is_custom or self.is_split else length_of(self._samples())
 
     def set_epoch(self, epoch: int) -> None:
-        for sampler in (self._sampler, self._batches):
+        for sampler in (self._sampler, self._batches, self._own_shuffle):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
     def draw(self, most: int | None) -> Sequence[Any]:
-        source = self._samples()
+        """List the items, but no more than ``most``."""
         if self.is_sequential:
-            return range(len(source))
+            return range(len(self._sampler))
+        before = cpu_states()
+        items = self._list(most)
+        self._draws_globally = cpu_states() != before
+        self._most = most
+        return items
+
+    def _draw_as_stock(self) -> None:
+        """Take from this rank's generators what the sampler would take now on stock Lightning.
+
+        The items themselves were listed earlier, from a copy of rank 0's generators.
+        """
+        if not self._draws_globally:
+            return
+        sampler = self._stock_sampler() if self._is_replaced_in_stock else _spare(self._sampler)
+        if self.is_custom:
+            if self.world_size > 1 and type(sampler) is SequentialSampler:
+                sampler = self._stock_sampler(shuffle=False)
+            sampler = _spare(self._batches) if sampler is None else copy_with(_spare(self._batches), sampler=sampler)
+        self._take(sampler, self._most)
+
+    def _stock_sampler(self, shuffle: bool = True) -> DistributedSampler:
+        return DistributedSampler(self._sampler.data_source, self.world_size, self.rank, shuffle, _global_seed())
+
+    def _list(self, most: int | None) -> list[Any]:
+        source = self._samples()
         if self.is_custom:
             source = self._batches if source is self._sampler else copy_with(self._batches, sampler=source)
+        return self._take(source, most)
+
+    def _take(self, source: Any, most: int | None) -> list[Any]:
         if most is not None:
             return list(islice(source, most))
         stated = length_of(source)
         if stated is None and (batches := length_of(self.loader)) is not None:  # a subclass ends the epoch itself
             return list(islice(source, batches * self.group))
         bound = max(ENDLESS_DRAWS, _ENDLESS_PASSES * (length_of(self.loader.dataset) or 0))
-        items, drawn = [], 0
+        items = []
+        drawn = 0
         for item in source:
             items.append(item)
             drawn += (length_of(item) or 1) if self.is_custom else 1
@@ -143,7 +165,7 @@ class Source:
 
     def shard(self) -> DataLoader:
         """A loader that yields this rank's batches. The user's own is left as it is."""
-        samples = Shard(self, self._sampler)
+        samples = Shard(self, self._own_shuffle or self._sampler)
         if self._batches is None:
             return with_samplers(self.loader, sampler=samples)
         batches: Any = ShardBatches(samples, self.group, self.drop_last)
@@ -154,7 +176,8 @@ class Source:
 
     def assign(self, positions: Sequence[range], items: Callable[[], Sequence[Any]]) -> None:
         """Give this rank a batch for each of ``positions``, which point into what ``items()`` returns."""
-        self._positions, self._items = positions, items
+        self._positions = positions
+        self._items = items
 
     def assigned_batches(self) -> Iterator[Any]:
         # Listed as late as possible, since a hook at the start of the evaluation may still change the sampler.
@@ -166,6 +189,8 @@ class Source:
             yield batch[0] if self.is_custom or self._batches is None else list(batch)
 
     def loaded_batches(self) -> Iterator[Any]:
+        self._items()
+        self._draw_as_stock()
         for position, batch in enumerate(self.assigned_batches()):
             self.drawn += 1
             if self.before_loading is not None:
@@ -185,6 +210,15 @@ class Source:
         if not in_samples:
             return len(self._positions)
         return sum(map(len, self.assigned_batches() if self.is_custom else self._positions))
+
+    def total_samples(self) -> int:
+        """The number of samples on all ranks together."""
+        if self.is_split:
+            return min(self._sampler.total_size, len(self._sampler.dataset))
+        size = self.known_size
+        if size is not None:
+            return size
+        return sum(length_of(item) or 1 for item in self._items()) if self.is_custom else len(self._items())
 
     @property
     def is_sequential(self) -> bool:
@@ -206,10 +240,11 @@ class Source:
         return {**vars(self), "before_loading": None}
 
     def _samples(self) -> Any:
-        sampler: Any = self._sampler
+        sampler: Any = self._own_shuffle or self._sampler
         if isinstance(sampler, DistributedSampler):
             if self.is_split:
-                return _unpadded(sampler)
+                items, self.lost_padding = unpadded(sampler)
+                return items
             size = len(sampler.dataset)  # type: ignore[arg-type]
             size = size if self._ordered else min(size, sampler.total_size)
             shuffle = sampler.shuffle and not self._in_data_order
@@ -223,11 +258,29 @@ class Shard(DistributedSampler):
     """Yields this rank's samples of a source. As a ``DistributedSampler``, Lightning does not split it again."""
 
     def __init__(self, source: Source, original: Any) -> None:
-        self.source, self.original = source, original
-        self.rank, self.num_replicas = source.rank, source.world_size
+        self.source = source
+        self.original = original
+        self.rank = source.rank
+        self.num_replicas = source.world_size
+        if not isinstance(original, DistributedSampler):
+            # The values of the sampler that Lightning would have put here.
+            is_plain = original is None or isinstance(original, (SequentialSampler, RandomSampler))
+            self.dataset = source.loader.dataset if is_plain else original
+            self.shuffle = isinstance(original, RandomSampler)
+            self.seed = _global_seed()
+            self.drop_last = False
+            self.epoch = 0
 
     def __getattr__(self, name: str) -> Any:
         return _attribute_of_original(self, name)
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self.source.total_samples()
 
     def __iter__(self) -> Iterator[Any]:
         if not self.source.is_batched:
@@ -238,6 +291,7 @@ class Shard(DistributedSampler):
         return self.source.assigned_length(in_samples=self.source.is_batched)
 
     def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
         self.source.set_epoch(epoch)
 
 
@@ -267,6 +321,18 @@ class _Repeated:
             yield from self.sampler
 
 
+def _global_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))  # `seed_everything` sets it
+
+
+def _spare(sampler: Any) -> Any:
+    """A copy that can be listed without changing the sampler's counters, or a list that it shuffles in place."""
+    if not hasattr(sampler, "__dict__"):
+        return sampler
+    lists = {name: copy.copy(value) for name, value in vars(sampler).items() if isinstance(value, (list, np.ndarray))}
+    return copy_with(sampler, **lists)
+
+
 def _attribute_of_original(stand_in: Any, name: str) -> Any:
     if name.startswith("_") or "original" not in vars(stand_in):
         raise AttributeError(name)
@@ -285,68 +351,3 @@ def whole_loader(loader: DataLoader) -> DataLoader:
     if source is None:
         return loader
     return with_samplers(loader, sampler=source.loader.sampler, batch_sampler=source.loader.batch_sampler)
-
-
-# --- Padding ---
-
-
-def remove_hidden_padding(loader: Any, stack: ExitStack) -> bool:
-    """Unpad the ``DistributedSampler``s inside an iterable until ``stack`` closes. Tells whether any was padded."""
-    holders = loader, attributes_of(loader), attributes_of(getattr(loader, "dataset", None))
-    found = (item for _, item in islice(walk(holders), _MOST_OBJECTS_SEARCHED))
-    samplers = {item: None for item in found if isinstance(item, DistributedSampler) and not isinstance(item, Shard)}
-    padded = [sampler for sampler in samplers if sampler.total_size > (length_of(sampler.dataset) or 0) > 0]
-    for sampler in padded:
-        size = len(sampler.dataset)  # type: ignore[arg-type]
-        if size == 1:  # it runs on every rank, like any loader of a single sample
-            continue
-        expected = _unpadded(sampler)
-        stack.enter_context(replaced(sampler, "total_size", size))
-        stack.enter_context(replaced(sampler, "num_samples", len(expected)))
-        # An empty loader would end those that run beside it.
-        would_end_others = size < sampler.num_replicas and len(samplers) > 1
-        if would_end_others or not (_deals_in_turn(sampler) or _yields(sampler, expected)):
-            raise ValueError(
-                f"The evaluation loader {type(loader).__name__} holds a {type(sampler).__name__} that repeats some of "
-                f"its {size} samples to fill the ranks, so those would count twice. {_PADDING_FIX}"
-            )
-    return bool(padded)
-
-
-def _yields(sampler: Any, expected: list[Any]) -> bool:
-    try:
-        return _listed(sampler) == expected
-    except (AssertionError, IndexError):
-        return False
-
-
-def _deals_in_turn(sampler: DistributedSampler) -> bool:
-    return type(sampler).__iter__.__module__.partition(".")[0] in _ROUND_ROBIN_PACKAGES
-
-
-def _listed(sampler: Any) -> list[Any]:
-    # Shards of different permutations would overlap, so each is drawn from the same state.
-    with drawing_from(cpu_states(), advance=False):
-        return list(sampler)
-
-
-def _unpadded(sampler: Any) -> list[Any]:
-    """The samples of the user's ``DistributedSampler``, without those that it repeats."""
-    samples, size = _listed(sampler), len(sampler.dataset)
-    if sampler.total_size <= size:
-        return samples
-    if _deals_in_turn(sampler):
-        return samples[: len(range(sampler.rank, size, sampler.num_replicas))]
-    # A subclass may pad anywhere, so ask it what the other ranks get.
-    shards = [_listed(copy_with(sampler, rank=rank)) for rank in range(sampler.num_replicas)]
-    owners: dict[Any, int] = {}
-    for indices in zip_longest(*shards):
-        for rank, index in enumerate(indices):
-            if index is not None:
-                owners.setdefault(index, rank)
-    if len(owners) == size and shards[sampler.rank] == samples:
-        return [index for index in dict.fromkeys(samples) if owners[index] == sampler.rank]
-    raise ValueError(
-        f"Cannot tell which samples {type(sampler).__name__} repeats as padding, so some would count twice. "
-        f"{_PADDING_FIX}"
-    )

@@ -4,29 +4,40 @@ import copy
 import math
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_inputgrad._distributed import samplers
 from lightning_inputgrad._distributed.failures.meetings import Alone, Meetings, RankSyncError
-from lightning_inputgrad._distributed.fingerprints import Reading, compare_shared
-from lightning_inputgrad._distributed.gathering import Batch, Run
+from lightning_inputgrad._distributed.padding import remove_hidden_padding
 from lightning_inputgrad._distributed.plan import Numbering, Plan, Rules
-from lightning_inputgrad._distributed.samplers import Source, length_of, source_of
+from lightning_inputgrad._distributed.run import Batch, Run, Split
+from lightning_inputgrad._distributed.samplers import Source, source_of
+from lightning_inputgrad._distributed.shared_streams import StreamRecord, require_same_stream
 from lightning_inputgrad._evaluation.batches import size_of
 from lightning_inputgrad._evaluation.random_numbers import RandomNumbers
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private, torch_private
+from lightning_inputgrad._utils.containers import copy_with, length_of
 from lightning_inputgrad._utils.patching import add_note, patched, replaced
-from lightning_inputgrad._utils.seeding import cpu_states
+from lightning_inputgrad._utils.seeding import cpu_states, seeded
 
 _NO_BATCH_NOTE = (
     "This rank had no batch, because there are too few for all ranks. Collect the results of all ranks with "
     "`lightning_inputgrad.gather(items)`, which takes an empty list too, or pass `exact_sharding=False` to the "
     "callback."
 )
+
+
+class _Shard(NamedTuple):
+    """What a rank tells the others about its share. The lists have an entry for each loader."""
+
+    digests: dict[str, bytes]
+    samples: list[int | None]
+    counts: list[float]
+    unpadded: set[int]
 
 
 class Sharding(Participant):
@@ -43,7 +54,10 @@ class Sharding(Participant):
         self._counts: list[float] = []
         self._has_batches: list[bool] = []
         self._during_run = ExitStack()
-        self._is_setting_up = self._has_compared = False
+        self._is_setting_up = False
+        self._has_compared = False
+        # The positions of the iterables whose own samplers have lost their padding for this run.
+        self._unpadded: set[int] = set()
         # Of the running batch: its position among those that this rank has read, and what the progress bar shows.
         self._position = self._shown_index = 0
 
@@ -54,6 +68,7 @@ class Sharding(Participant):
     def around_run(self, proceed: Proceed) -> Any:
         self._run.clear()
         self._has_compared = False
+        self._unpadded = set()
         with replaced(Run, "current", self._run), ExitStack() as stack, replaced(self, "_during_run", stack):
             if self._run.ordered and (bar := self.trainer.progress_bar_callback):
                 hook = f"on_{lightning_private.hook_prefix(self.stage)}_batch_end"
@@ -68,7 +83,7 @@ class Sharding(Participant):
         with allowance, replaced(self, "_is_setting_up", True):
             proceed()
         is_new = lightning_private.batch_counts(self.loop) is not counts_before
-        states = cpu_states() if self._meetings.rank == 0 and self._has_random_order() else None
+        states = self._states_for_samplers() if self._meetings.rank == 0 and self._has_random_order() else None
         if is_new:
             self._counts = list(lightning_private.batch_counts(self.loop))
             numbers, everyones = zip(
@@ -101,14 +116,24 @@ class Sharding(Participant):
         if self._splits and not has_own_sampler:
             self._check_layout()
         if self._splits or has_own_sampler:
-            loader = Source(loader, meetings.rank, meetings.world_size, self._run.ordered, is_predicting).shard()
+            ordered = self._run.ordered
+            shuffles_as_stock = not ordered and self._numbers is None
+            loader = Source(
+                loader, meetings.rank, meetings.world_size, ordered, is_predicting, shuffles_as_stock
+            ).shard()
         elif is_predicting and getattr(loader.batch_sampler, "drop_last", False):
-            batches = samplers.copy_with(loader.batch_sampler, drop_last=False)
+            batches = copy_with(loader.batch_sampler, drop_last=False)
             loader = samplers.with_samplers(loader, batch_sampler=batches)
         if is_predicting and loader.batch_sampler is not None:
             recording = lightning_private.recording_batch_sampler(self.loop, loader.batch_sampler)
             return samplers.with_samplers(loader, batch_sampler=recording)
         return loader
+
+    def _states_for_samplers(self) -> list[Any]:
+        if self._numbers is None or self._numbers.seed is None:
+            return cpu_states()
+        with seeded(self._numbers.seed % 2**32):
+            return cpu_states()
 
     def _has_random_order(self) -> bool:
         sources = map(source_of, lightning_private.combined(self.loop).loaders)
@@ -121,21 +146,21 @@ class Sharding(Participant):
         if not (self._is_exact and self._counts):
             return
         sources = list(map(source_of, loaders))
-        for ours in filter(None, sources):
+        # Lightning does this too, but only after we have planned.
+        for ours in filter(None, sources) if trainer.state.fn in ("fit", "predict") else ():
             ours.set_epoch(trainer.current_epoch)
         rules = Rules(
             meetings.rank,
             meetings.world_size,
             self._run.ordered,
             streams_are_shared=self._splits,
-            # Predictions are returned rank by rank, where nothing could count them once.
+            # Lightning does not pad predictions.
             repeats_single_samples=not self._run.ordered and self.stage != "predict",
             limit=self._limit,
             apply_limit=partial(lightning_private.limited, self.loop, limit=self._limit),
             most_batches=trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf,
         )
-        # In `fit`, the generators are training's or are thrown away after the run.
-        self._plan = Plan(sources, mode, rules, states, advance=trainer.state.fn != "fit")
+        self._plan = Plan(sources, mode, rules, states)
         for position, (loader, source) in enumerate(zip(loaders, sources, strict=True)):
             if source and source.recuts_batches and length_of(loader) != length_of(source.loader):
                 self._counts[position] = rules.apply_limit(len(loader))
@@ -181,7 +206,8 @@ class Sharding(Participant):
             for position, loader in enumerate(lightning_private.combined(self.loop).loaders):
                 if source_of(loader):
                     torch_private.restart_held_iterators(loader)
-                elif self._is_exact and samplers.remove_hidden_padding(loader, self._during_run):
+                elif self._is_exact and remove_hidden_padding(loader, self._during_run):
+                    self._unpadded.add(position)
                     length = length_of(loader)
                     self._counts[position] = min(self._counts[position], math.inf if length is None else length)
             self._show_counts(is_running=True)
@@ -192,19 +218,23 @@ class Sharding(Participant):
         loaders, run = lightning_private.combined(self.loop).loaders, self._run
         sources = list(map(source_of, loaders))
         digests = self._plan.listing.digests() if self._plan else {}
-        samples = [source and source.assigned_length(in_samples=True) for source in sources]
-        everyones = self._meetings.gather("the splitting of the loaders", (digests, samples, self._counts))
-        for theirs, _, _ in everyones:
+        samples = [source.assigned_length(in_samples=True) if source else None for source in sources]
+        unpadded = self._unpadded | {at for at, source in enumerate(sources) if source and source.lost_padding}
+        shards = self._meetings.gather("the splitting of the loaders", _Shard(digests, samples, self._counts, unpadded))
+        for theirs in (shard.digests for shard in shards):
             if differing := [name for name in digests | theirs if digests.get(name) != theirs.get(name)]:
                 raise RankSyncError(
                     f"The {differing[0]} yields different indices on different ranks, so splitting it would lose "
                     "samples. If each rank already has its own shard, pass `Trainer(use_distributed_sampler=False)`. "
                     "Otherwise seed its generator alike on every rank."
                 )
+        run.splits = [
+            self._split_of(loader, shards) for loader in range(lightning_private.combined(self.loop).in_sequence)
+        ]
         if self._is_exact:
-            run.may_differ_in_samples = any(None in theirs or theirs != samples for _, theirs, _ in everyones)
-            run.differs_in_batches = run.ordered or any(theirs != self._counts for _, _, theirs in everyones)
-            run.may_differ_in_samples |= run.differs_in_batches
+            run.differs_in_batches = run.ordered or any(shard.counts != self._counts for shard in shards)
+            run.may_differ_in_samples = run.differs_in_batches or run.is_uneven or None in samples
+            run.may_differ_in_samples |= any(shard.samples != samples for shard in shards)
         if self._numbers is not None:
             for loader in range(lightning_private.combined(self.loop).in_sequence):
                 if self._numbering(loader) in (Numbering.LOCAL, Numbering.DEALT):
@@ -212,18 +242,35 @@ class Sharding(Participant):
                         seed = partial(self._seed_loading, self._numbers, loader, part)
                         self._during_run.enter_context(replaced(source, "before_loading", seed))
 
+    def _split_of(self, loader: int, shards: list[_Shard]) -> Split:
+        if self._plan is None or self._numbering(loader) is Numbering.REPEATED:
+            return Split()
+        sources = self._sources_of(loader)
+        is_sequential = lightning_private.combined(self.loop).mode == "sequential"
+        positions = [loader] if is_sequential else range(len(sources))
+        dealt = [at for at, source in zip(positions, sources, strict=True) if source and not source.is_split]
+        lost_padding = any(at in shard.unpadded for shard in shards for at in positions)
+        is_shared = self._numbering(loader) is Numbering.SHARED
+        differs = any(shard.samples[at] != shards[0].samples[at] for shard in shards for at in dealt)
+        common = min(shard.counts[at] for shard in shards for at in positions)
+        return Split(
+            is_ours=bool(dealt) or lost_padding or is_shared,
+            is_uneven=len(shards) > 1 and (differs or lost_padding or is_shared),
+            dealing=self._plan.dealing(loader),
+            # With `ordered`, the counts are those of one process.
+            common_batches=common // len(shards) if self._run.ordered and common < math.inf else common,
+        )
+
     def _seed_loading(self, numbers: RandomNumbers, loader: int, part: int, position: int) -> None:
         numbers.seed_batch(loader, position * self._meetings.world_size + self._meetings.rank, f"loading {part}")
 
     def around_batch(self, proceed: Proceed, batch: Any, position: int, loader: int, iterator: Any) -> None:
-        run, numbering, sources = self._run, self._numbering(loader), self._sources_of(loader)
-        is_dealt_here = numbering in (Numbering.LOCAL, Numbering.DEALT, Numbering.SPLIT) and any(sources)
-        reading = None
-        if self._is_exact and not is_dealt_here and self._meetings.world_size > 1:
-            reading = run.readings.setdefault(loader, Reading(is_shared=numbering is Numbering.SHARED))
-            if iterator is None:
-                reading.add(batch)
-        if numbering is not Numbering.SHARED and iterator is None:
+        run = self._run
+        sources = self._sources_of(loader)
+        is_shared = self._numbering(loader) is Numbering.SHARED
+        if is_shared and iterator is None:
+            run.streams.setdefault(loader, StreamRecord()).add(batch)
+        elif iterator is None:
             self._check_drawn(loader, sources, position)
         index = self._index_of(position, loader, iterator)
         if index is None:
@@ -235,13 +282,11 @@ class Sharding(Participant):
         try:
             proceed(batch, index, loader, iterator)
         except StopIteration:  # it ends the batches, and the run goes on
-            if reading is not None:
-                reading.was_cut_short = True
+            if is_shared:
+                run.streams[loader].was_cut_short = True
             raise
         finally:
             run.place = ""
-        if reading is not None and iterator is not None:
-            reading.add(lightning_private.last_fetched(self.loop))
 
     def _index_of(self, position: int, loader: int, iterator: Any) -> int | None:
         """The ``batch_idx`` for the step, or ``None`` if the batch is another rank's. Batch ``i`` runs on ``i % W``."""
@@ -269,8 +314,8 @@ class Sharding(Participant):
         """So that a stream which differs is refused before all of it has run."""
         if not self._has_compared and self._numbering(0) is Numbering.SHARED:
             self._has_compared = True
-            reading = self._run.readings.get(0)
-            compare_shared(0, self._meetings.gather("the first batch", reading))
+            record = self._run.streams.get(0, StreamRecord())
+            require_same_stream(0, self._meetings.gather("the first batch", record))
 
     def _check_drawn(self, loader: int, sources: list[Source | None], position: int) -> None:
         for source in filter(None, sources):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_inputgrad._distributed.failures.diagnosis import named
-from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
+from lightning_inputgrad._distributed.failures.meetings import Alone, Meetings, RankSyncError
 from lightning_inputgrad._distributed.unused_parameters import UnusedParameters
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private
@@ -23,7 +23,7 @@ from lightning_inputgrad._utils.patching import replaced
 class Training(Participant):
     """Makes the ranks take the steps that one process would."""
 
-    def __init__(self, trainer: Trainer, meetings: Meetings) -> None:
+    def __init__(self, trainer: Trainer, meetings: Meetings | Alone) -> None:
         super().__init__(trainer)
         self._meetings = meetings
         self._unused: UnusedParameters | None = None
@@ -39,39 +39,86 @@ class Training(Participant):
         if wrapper is not None and not (is_users_choice or wrapper.find_unused_parameters or wrapper.static_graph):
             self._unused = UnusedParameters(wrapper, self._meetings)
 
+    def around_training_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        if self._unused is None:
+            return proceed(*args, **kwargs)
+        self._unused.end()
+        output = proceed(*args, **kwargs)
+        if self.trainer.lightning_module.automatic_optimization:
+            self._unused.begin()
+        return output
+
     def around_backward(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         if self._unused is None or self.ddp_wrapper() is None:  # an evaluation hides the wrapper
             return proceed(*args, **kwargs)
+        if not self.trainer.lightning_module.automatic_optimization:  # `manual_backward` prepares DDP each time
+            self._unused.begin()
         return self._unused.run_backward(partial(proceed, *args, **kwargs))
 
     def around_optimizer_step(
         self, proceed: Proceed, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        """DDP averages the gradients only. A line search on each rank's own loss would part the weights."""
         # Of torch's own optimizers only L-BFGS reads the loss. Of the others we cannot know.
         may_read_loss = isinstance(optimizer, LBFGS) or not type(optimizer).__module__.startswith("torch.")
-        if may_read_loss and self.trainer.training:
-            closure = partial(_mean_loss, closure, self.trainer.strategy.root_device)
-        return proceed(optimizer, closure, *args, **kwargs)
+        if may_read_loss and self.trainer.training and self._meetings.world_size > 1:
+            shared = _SharedLoss(closure, self.trainer.strategy.root_device, isinstance(optimizer, LBFGS))
+            result = shared.own_value(proceed(optimizer, shared, *args, **kwargs))
+        else:
+            result = proceed(optimizer, closure, *args, **kwargs)
+        if self._unused is not None:
+            self._unused.end()
+        return result
+
+    def around_batch_trained(self, proceed: Proceed) -> None:
+        if self._unused is not None:
+            self._unused.end()
+        proceed()
 
     def around_validation_due(self, proceed: Proceed, fetcher: Any) -> bool:
         """If ``val_check_interval`` is a time, each rank would go by its own clock."""
         is_due = proceed(fetcher)
-        if not lightning_private.validates_by_the_clock(self.trainer):
+        if self._meetings.world_size == 1 or not lightning_private.validates_by_the_clock(self.trainer):
             return is_due
         votes = torch.tensor(int(is_due), device=self.trainer.strategy.root_device)
         dist.all_reduce(votes)
         return bool(votes)
 
 
-def _mean_loss(closure: Callable[[], Any], device: torch.device) -> Tensor | None:
-    loss = closure()
-    if loss is None:
-        return None
-    local = loss.detach().clone() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
-    total = local.to(device)
-    dist.all_reduce(total)
-    return total / dist.get_world_size()
+class _SharedLoss:
+    """A closure that gives the optimizer the mean loss of all ranks, and leaves any other result alone.
+
+    DDP averages only the gradients. A line search on each rank's own loss would part the weights.
+    """
+
+    def __init__(self, closure: Callable[[], Any], device: torch.device, is_known_to_be_loss: bool) -> None:
+        self._closure = closure
+        self._device = device
+        self._is_known_to_be_loss = is_known_to_be_loss
+        # Each mean that was handed out, with the loss that it stands for.
+        self._losses: list[tuple[Tensor | float, Any]] = []
+
+    def __call__(self) -> Any:
+        loss = self._closure()
+        is_scalar = isinstance(loss, float) or (
+            isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()
+        )
+        if loss is None or not (is_scalar or self._is_known_to_be_loss):
+            return loss
+        local = loss.detach() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+        total = local.to(self._device, copy=True)
+        dist.all_reduce(total)
+        mean: Any = (total / dist.get_world_size()).to(local.device)
+        if not isinstance(loss, Tensor):
+            mean = mean.item()
+        elif loss.requires_grad:  # some optimizers differentiate it themselves
+            with torch.enable_grad():
+                mean = mean + (loss - local).nan_to_num(0.0)
+        self._losses.append((mean, loss))
+        return mean
+
+    def own_value(self, result: Any) -> Any:
+        """``optimizer.step`` returns what the closure gave, and the program must get its own value back."""
+        return next((loss for mean, loss in self._losses if mean is result), result)
 
 
 class ShortestTraining(Participant):

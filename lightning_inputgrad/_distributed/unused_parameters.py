@@ -5,7 +5,7 @@ and cannot see into reentrant checkpoints. Here a backward pass runs as it is, a
 visited afterwards. DDP gives them the mean of the ranks, and those that no rank has used get ``None`` back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.meetings import Alone, Meetings
 from lightning_inputgrad._distributed.failures.store import StoreLost
+from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import visit
 from lightning_inputgrad._utils.patching import replaced
 
@@ -25,21 +26,23 @@ from lightning_inputgrad._utils.patching import replaced
 class UnusedParameters:
     """Must be made right after ``wrapper``, while the flags are those that DDP has seen."""
 
-    def __init__(self, wrapper: DistributedDataParallel, meetings: Meetings) -> None:
-        self._wrapper, self._meetings = wrapper, meetings
-        self._parameters = [
-            parameter
-            for name, parameter in wrapper.module.named_parameters()
-            if parameter.requires_grad and name not in wrapper.parameters_to_ignore
-        ]
+    def __init__(self, wrapper: DistributedDataParallel, meetings: Meetings | Alone) -> None:
+        self._wrapper = wrapper
+        self._meetings: Any = meetings
+        self._parameters = [parameter for _, parameter in self._trainable()]
+        self._known = set(map(id, self._parameters))
         self._hooks = [
             get_gradient_edge(parameter).node.register_prehook(partial(self._note, position))
             for position, parameter in enumerate(self._parameters)
         ]
-        # Positions in the current backward pass: those that it has reached, and those that it left without gradient.
+        # Positions that backward passes have reached since DDP began to wait, and those left without a gradient.
         self._reached: set[int] = set()
         self._ungraded: set[int] = set()
-        self._is_syncing = self._compares_always = False
+        # False while gradients are accumulated.
+        self._is_syncing = False
+        # After a visit: the positions that a further backward pass has reached, which DDP no longer waits for.
+        self._late: set[int] | None = None
+        self._compares_always = meetings.world_size == 1
         self._passes = 0
         # The key under which this rank was the first to count itself. It deletes that when the others are past it.
         self._own_keys: list[str] = []
@@ -50,27 +53,78 @@ class UnusedParameters:
         with suppress(StoreLost):
             self._erase_keys()
 
+    def begin(self) -> None:
+        """DDP has begun to wait for the gradients of a step."""
+        self._reached = set()
+        self._ungraded = set()
+        self._late = None
+        self._is_syncing = self._wrapper.require_forward_param_sync
+
+    def end(self) -> None:
+        """The gradients of the step have been used."""
+        self._late = None
+        self._is_syncing = False
+
     def run_backward(self, backward: Callable[[], Any]) -> Any:
-        self._reached, self._ungraded = set(), set()
-        # False while gradients are accumulated.
-        with replaced(self, "_is_syncing", self._wrapper.require_forward_param_sync):
-            result = backward()
-            if not (self._is_syncing and self._reached):  # DDP has not noticed this pass either
-                return result
-            if len(self._reached) < len(self._parameters):
-                self._visit_the_rest()
+        result = backward()
+        if not self._is_syncing:
+            return result
+        has_missed_some = len(self._reached) < len(self._parameters)
+        if has_missed_some:
+            self._refuse_new_parameters()
+        if not self._reached:  # DDP has not noticed this pass either
+            return result
+        if has_missed_some:
+            self._visit_the_rest()
+            self._late = set()
+        self._is_syncing = False
         if self._compares_always or (self._ungraded and self._all_ranks_lack_some()):
             self._compares_always = True
             self._clear_unused()
         self._passes += 1
         return result
 
+    def _trainable(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._wrapper.module.named_parameters():
+            if parameter.requires_grad and name not in self._wrapper.parameters_to_ignore:
+                yield name, parameter
+
     def _note(self, position: int, gradients: tuple[Tensor | None]) -> None:
+        if self._late is not None:
+            if not self._late:
+                torch_private.after_backward(self._average_late_gradients)
+            self._late.add(position)
+            return
         self._reached.add(position)
         if gradients[0] is None and self._is_syncing and self._parameters[position].grad is None:
             if not (self._ungraded or self._compares_always):
                 self._count_in()
             self._ungraded.add(position)
+
+    def _refuse_new_parameters(self) -> None:
+        """Stock DDP would raise for the parameters that were missed. Our visit must not hide that it lacks others."""
+        if self._meetings.world_size == 1:
+            return
+        new = [name for name, p in self._trainable() if id(p) not in self._known and p.grad is not None]
+        if new:
+            raise RuntimeError(
+                f"The parameters {new[:5]} were added, replaced or unfrozen after DDP had wrapped the model, so DDP "
+                "does not average their gradients and the ranks would train apart. Create them before the fit with "
+                "`requires_grad=True`, and load new values with `load_state_dict`. If you keep them equal yourself, "
+                "pass `find_unused_parameters=True` to the strategy."
+            )
+
+    def _average_late_gradients(self) -> None:
+        """Stock DDP would have waited for this backward pass, but our visit has made it finish early."""
+        positions = sorted(self._late or ())
+        self._late = set()
+        positions = [position for position in positions if self._parameters[position].grad is not None]
+        self._meetings.meet(f"a second backward pass after DDP's, into the parameters at {positions}")
+        group = self._wrapper.process_group
+        for position in positions:
+            gradient: Any = self._parameters[position].grad
+            # What DDP has averaged already is the same on all ranks, so it stays as it is.
+            dist.all_reduce(gradient.detach().div_(dist.get_world_size(group)), group=group)
 
     def _visit_the_rest(self) -> None:
         missed = [parameter for position, parameter in enumerate(self._parameters) if position not in self._reached]
@@ -80,8 +134,8 @@ class UnusedParameters:
                     stack.enter_context(replaced(parameter, "requires_grad", True))
             visit(*missed)
 
-    # A rank that lacks nothing must pay nothing, so it cannot be asked. Instead, ranks that lack a gradient count
-    # themselves in the store before DDP can finish, and read the count after it has.
+    # Avoid an all_reduce in every step: only ranks with unused parameters write to the store. They count themselves
+    # there before DDP can finish, and read the count after it has.
 
     def _key(self) -> str:
         return f"ungraded {dist.get_process_group_ranks(self._wrapper.process_group)[0]} {self._passes}"

@@ -76,14 +76,14 @@ def seams(trainer: Any, stage: str) -> Seams:
 def _training_seams(trainer: Any) -> Seams:
     fit_loop, epoch_loop, strategy = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.strategy
     found = {
-        # Restores the model and the callbacks, with their hooks, if there is a checkpoint to resume from.
-        "load_checkpoint": (trainer._checkpoint_connector, "_restore_modules_and_callbacks"),
         # Requests the training loaders, unless they need no reloading.
         "setup_training_data": (fit_loop, "setup_data"),
         # The limits of the training loaders are known, and nothing has been derived from them yet.
         "training_limits": (fit_loop, "_load_combined_loader_states"),
         # Fetches and trains one batch. Raises `StopIteration` at the end of the epoch.
         "training_batch": (epoch_loop, "advance"),
+        # The forward pass through DDP's wrapper. A closure may repeat it.
+        "training_step": (strategy, "training_step"),
         "optimizer_step": (strategy, "optimizer_step"),
         # The backward pass, without its hooks.
         "backward": (strategy.precision_plugin, "backward"),
@@ -166,6 +166,11 @@ def starts_fresh_workers(strategy: Any) -> bool:
     return isinstance(strategy.launcher, _module(strategy, "strategies.launchers")._MultiProcessingLauncher)
 
 
+def is_fresh_worker(strategy: Any) -> bool:
+    """Whether this rank was forked or spawned by its Trainer call, also after ``drop_launcher``."""
+    return getattr(strategy, "_start_method", "popen") != "popen"
+
+
 def is_interactive(strategy: Any) -> bool:
     return _module(strategy, "trainer.connectors.accelerator_connector")._IS_INTERACTIVE
 
@@ -206,11 +211,6 @@ def keeps_loaders(loop: Any) -> bool:
 
 def is_combined(loop: Any, loaders: Any) -> bool:
     return isinstance(loaders, _module(loop, "utilities").CombinedLoader)
-
-
-def last_fetched(loop: Any) -> Any:
-    """The last batch that a step has taken from its ``dataloader_iter``."""
-    return loop._data_fetcher._batch
 
 
 def batch_counts(loop: Any) -> list[float]:

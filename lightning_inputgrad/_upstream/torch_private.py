@@ -114,6 +114,38 @@ def group_timeout(device: torch.device) -> float:
 GATHER_METHODS = ("allgather", "gather", "all_gather_single", "_allgather_base")
 
 
+# For each gather of objects, the name of the list that it fills.
+_OBJECT_LISTS = {"all_gather_object": "object_list", "gather_object": "object_gather_list"}
+
+
+@contextmanager
+def after_object_gathers(rewrite: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+    """Let ``rewrite`` replace the objects that ``all_gather_object`` and ``gather_object`` have received.
+
+    Programs import those two by name, so the patch is on the function with which both unpickle each rank's part.
+    """
+    c10d: Any = dist.distributed_c10d
+    stock = c10d._tensor_to_object
+
+    def unpickle(*args: Any, **kwargs: Any) -> Any:
+        received = stock(*args, **kwargs)
+        caller = sys._getframe(1)
+        if (name := _OBJECT_LISTS.get(caller.f_code.co_name)) is None:
+            return received
+        variables = caller.f_locals
+        last = len(variables["output_tensors"]) - 1
+        if variables["i"] < last:
+            return received
+        *variables[name][:last], received = rewrite([*variables[name][:last], received])
+        return received
+
+    c10d._tensor_to_object = unpickle
+    try:
+        yield
+    finally:
+        c10d._tensor_to_object = stock
+
+
 def may_wait_for_peers(thread: int, in_training: bool) -> bool:
     """Whether a thread's innermost frame is one from which torch enters a collective."""
     # Python 3.11 can deadlock if the collector runs inside this call.
@@ -285,10 +317,14 @@ def is_autocast_on(device: torch.device = _CPU) -> bool:
     return torch._C._is_any_autocast_enabled() or (device is not _CPU and device.type not in ("cpu", "cuda"))
 
 
-class DataLessTensor(Tensor):
-    """Base for a tensor that has a layout but no data."""
+class PlainResultTensor(Tensor):
+    """Base for a subclass that does not spread to the results of operations, as ``nn.Parameter`` does not."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class DataLessTensor(PlainResultTensor):
+    """Base for a tensor that has a layout but no data."""
 
     def __new__(cls, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Self:
         return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)

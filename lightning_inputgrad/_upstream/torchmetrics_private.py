@@ -36,10 +36,11 @@ def set_computed(metric: Metric, value: Tensor | None) -> None:
     metric._computed = value  # type: ignore[assignment]
 
 
-def set_update_count(metric: Metric, count: int) -> None:
-    metric._update_count = count
+def mark_updated(metric: Metric) -> None:
+    """Make ``update_called`` true on a rank whose peers have had all the samples."""
+    # `True` counts as one update, and the next real one turns it into an int. So it can be told from a real update.
+    metric._update_count = metric._update_count or True
 
 
-def is_scoring_one_batch(metric: Metric) -> bool:
-    """Whether ``forward`` has put the states aside, to compute the value of its batch alone."""
-    return not metric._should_unsync
+def has_own_updates(metric: Metric) -> bool:
+    return metric._update_count is not True and metric._update_count > 0

@@ -44,6 +44,20 @@ def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return function(data) if isinstance(data, Tensor) else _Mapping(data, function).result
 
 
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def copy_with(original: Any, **attributes: object) -> Any:
+    """A shallow copy with other attributes."""
+    duplicate = copy.copy(original)
+    vars(duplicate).update(attributes)
+    return duplicate
+
+
 def detached(tensor: Tensor, copy: bool = False) -> Tensor:
     result = tensor.detach().clone() if copy else tensor.detach()
     vars(result).update(vars(tensor))  # labels and units that a subclass or the user attached

@@ -18,8 +18,6 @@ class Generator(NamedTuple):
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     seed: Callable[[int], object]
-    # Only torch remembers its seeds.
-    initial_seed: Callable[[], int] | None = None
 
 
 def _as_bytes(state: Tensor) -> bytes:
@@ -39,7 +37,6 @@ def of_torch(name: str, generator: torch.Generator) -> Generator:
         lambda: _as_bytes(generator.get_state()),
         lambda state: generator.set_state(_as_tensor(state)),
         generator.manual_seed,
-        generator.initial_seed,
     )
 
 
@@ -63,6 +60,12 @@ _ON_CPU = (of_torch("cpu", torch.default_generator), *OUTSIDE_TORCH)
 
 def global_generators(device: torch.device) -> list[Generator]:
     return [*torch_generators(device), *OUTSIDE_TORCH]
+
+
+def own_generators(device: torch.device) -> list[Generator]:
+    """Those of the host and of ``device``. The list has the same form on every rank."""
+    own_names = (str(device), device.type)
+    return [*_ON_CPU, *(generator for generator in torch_generators(device)[1:] if generator.name in own_names)]
 
 
 def torch_generators(device: torch.device) -> list[Generator]:
@@ -110,11 +113,9 @@ def cpu_states() -> list[Any]:
 
 
 @contextmanager
-def drawing_from(states: list[Any], advance: bool) -> Iterator[None]:
-    """Draw what a process with these ``cpu_states`` would. With ``advance``, generators that were there move on."""
-    with ExitStack() as stack:
+def drawing_from(states: list[Any]) -> Iterator[None]:
+    """Inside the block, draw what a process with these ``cpu_states`` would."""
+    with restoring(_ON_CPU):
         for generator, state in zip(_ON_CPU, states, strict=True):
-            if (current := generator.get_state()) != state or not advance:
-                stack.callback(generator.set_state, current)
-                generator.set_state(state)
+            generator.set_state(state)
         yield

@@ -4,7 +4,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from torch.distributed import all_gather
+from torch.distributed import all_gather, all_gather_object
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
@@ -20,10 +20,8 @@ def _rows(rank, count, size, plugin):
 
     def step(self, x):
         kept.append(torch.stack([x, -x], 1).float())
-        if size > 1 and not plugin:
-            found["steps"] += self.all_gather(x).t().flatten().tolist()
 
-    kept, found = [], {"steps": []}
+    kept, found = [], {}
     ddp_trainer(plugin=plugin).test(module(pl, step=step, on_test_epoch_end=end), DataLoader(range(count), size))
     return found
 
@@ -33,20 +31,85 @@ def test_ragged_rows_come_back_in_the_order_of_one_process(count, size, plugin):
     rows = [[index, -index] for index in range(count)]
     for found in on_ranks(_rows, 3, count, size, plugin):
         assert (found["end"].tolist(), found["samples"]) == ([rows], rows)
-        assert found["steps"] == (list(range(count)) if size > 1 and not plugin else [])
 
 
 def _with_gradients(rank):
-    def step(self, x):
+    def end(self):
+        (x,) = kept
         rows = self.all_gather(x.requires_grad_(), sync_grads=True)
-        return torch.autograd.grad(rows.square().sum(), x)[0].tolist()
+        kept[:] = torch.autograd.grad(rows.square().sum(), x)[0].tolist()
 
-    return ddp_trainer().predict(module(pl, step=step), DataLoader(torch.arange(1.0, 4.0), 2))
+    kept = []
+    model = module(pl, step=lambda self, x: kept.append(x), on_test_epoch_end=end)
+    ddp_trainer().test(model, DataLoader(torch.arange(1.0, 4.0), 2), verbose=False)
+    return kept
 
 
 def test_ragged_rows_keep_their_gradients():
     # Both ranks take the same loss, and `sync_grads` adds them up.
-    assert on_ranks(_with_gradients, 2) == [[[4, 12]], [[8]]]
+    assert on_ranks(_with_gradients, 2) == [[4, 12], [8]]
+
+
+def _gathers_later(rank, hook, call, data):
+    def step(self, x):
+        kept.append(x.float())
+
+    def later(self, *_):
+        if kept and not found:
+            found.append(LATER[call](self, torch.cat(kept)))
+
+    kept, found = [], []
+    lightning = ddp_trainer(max_epochs=2, num_sanity_val_steps=0)
+    lightning.fit(module(pl, step=step, **{hook: later}), loader(4), LOADERS[data](rank))
+    return found[0]
+
+
+def zipped(self, rows):
+    all_gather_object(parts := [None, None], rows.tolist())
+    return list(zip(*parts, strict=False))
+
+
+LATER = {
+    "rows": lambda self, rows: self.all_gather(rows).tolist(),
+    "last loader": lambda self, rows: self.all_gather(rows[rows >= 10]).tolist(),
+    "two rows a sample": lambda self, rows: self.all_gather(rows.repeat_interleave(2)),
+    "raw": lambda self, rows: raw_gather(self, rows),
+    "zipped": zipped,
+}
+LOADERS = {
+    "plain": lambda rank: DataLoader(range(5), 2),
+    "two": lambda rank: [DataLoader(range(3), 2), DataLoader(range(10, 15), 2)],
+    "batch sampler": lambda rank: DataLoader(range(5), batch_sampler=[[0, 1], [2], [3, 4]]),
+    "stream": lambda rank: DataLoader(Stream(range(rank, 5, 2)), 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("hook", "call", "data", "rows"),
+    [
+        ("on_train_epoch_end", "rows", "two", [0, 1, 2, 10, 11, 12, 13, 14]),
+        ("on_train_batch_start", "rows", "batch sampler", [0, 1, 2, 3, 4]),
+        ("on_validation_end", "last loader", "two", [10, 11, 12, 13, 14]),
+    ],
+)
+def test_one_row_for_each_sample_comes_in_the_order_of_the_data(hook, call, data, rows):
+    assert on_ranks(_gathers_later, 2, hook, call, data) == [[rows]] * 2
+
+
+@pytest.mark.parametrize(
+    ("hook", "call", "data"),
+    [
+        ("on_validation_epoch_end", "two rows a sample", "plain"),
+        ("on_validation_epoch_end", "rows", "stream"),
+        ("on_train_epoch_end", "raw", "plain"),
+        ("on_train_batch_start", "raw", "plain"),
+        ("on_train_end", "zipped", "plain"),
+    ],
+)
+def test_any_other_gather_of_uneven_results_raises(hook, call, data):
+    for error in attempt(_gathers_later, 2, hook, call, data):
+        assert "lightning_inputgrad.gather" in error.message
+        assert ("exact_sharding=False" in error.message) == (data != "stream")
 
 
 def _shapes(rank, count, plugin):
@@ -68,12 +131,12 @@ def _running_totals(rank):
 
     found, model = [], module(pl, step=step)
     model.each, model.total = SumMetric(dist_sync_on_step=True), SumMetric()
-    ddp_trainer().test(model, DataLoader(torch.arange(9.0), 4), verbose=False)
+    ddp_trainer().test(model, DataLoader(torch.arange(11.0), 4), verbose=False)
     return found
 
 
 def test_a_step_may_reduce_and_compute():
-    assert on_ranks(_running_totals, 2) == [[(15, 15, 15), (21, 21, 36)]] * 2
+    assert on_ranks(_running_totals, 2) == [[(28, 28, 28), (27, 27, 55)]] * 2
 
 
 def raw_gather(self, rows):
@@ -84,18 +147,18 @@ CALLS = {
     "all_gather": raw_gather,
     "into a tensor": lambda self, rows: dist.all_gather_into_tensor(rows.new_empty(2 * len(rows), 2), rows),
     "gather": lambda self, rows: dist.gather(rows, None if self.global_rank else [rows.clone(), rows.clone()]),
+    "rows in a step": lambda self, rows: self.all_gather(rows),
     "other axes": lambda self, rows: self.all_gather(rows @ rows.T),
 }
 
 
-def _unequal(rank, call, data):
-    data = DataLoader(Stream(torch.ones(2 - rank, 2)), 2) if data == "stream" else loader(3)
-    ddp_trainer().test(module(pl, step=CALLS[call]), data)
+def _unequal(rank, call):
+    ddp_trainer().test(module(pl, step=CALLS[call]), loader(3))
 
 
-@pytest.mark.parametrize(("call", "data"), [*((call, "indexed") for call in CALLS), ("all_gather", "stream")])
-def test_a_gather_that_cannot_work_names_the_option(call, data):
-    for error in attempt(_unequal, 2, call, data):
+@pytest.mark.parametrize("call", CALLS)
+def test_a_gather_that_cannot_work_names_the_option(call):
+    for error in attempt(_unequal, 2, call):
         assert (error.kind, "exact_sharding=False" in error.message) == ("RankSyncError", True)
 
 

@@ -66,7 +66,7 @@ def test_error_interrupts_a_rank_that_is_still_working():
 
 
 def _sleep(rank, seconds, batches):
-    model = module(pl, step=lambda self, x: time.sleep(seconds) or self.log("n", 1.0, reduce_fx="sum"))
+    model = module(pl, step=lambda self, x: time.sleep(seconds) or self.log("n", 1.0, reduce_fx="sum", sync_dist=True))
     return ddp_trainer(strategy=IMPATIENT).test(model, DataLoader(Stream(points(batches * (rank == 1)))), verbose=False)
 
 

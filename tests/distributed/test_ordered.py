@@ -242,7 +242,7 @@ def test_error_on_a_rank_without_batches_names_gather():
 def _several_loaders(rank, alone=False):
     def test_step(self, x, index, dataloader_idx):
         kept.append((dataloader_idx, index, x.tolist()))
-        self.log("total", x.sum().round(), reduce_fx="sum")
+        self.log("total", x.sum().round(), reduce_fx="sum", sync_dist=True)
 
     def collect(self):
         found.append(gather(kept))

@@ -112,20 +112,14 @@ def test_batch_sampler_whose_length_varies():
         assert sorted(first + second) == list(range(20))
 
 
-def _shuffled_subsets(rank, seed):
-    torch.manual_seed(seed + rank)
-    lightning = ddp_trainer(max_epochs=2, val_check_interval=1, limit_val_batches=2, num_sanity_val_steps=0)
+def _shuffled_subsets(rank, strategy):
+    pl.seed_everything(5)
+    lightning = ddp_trainer(strategy=strategy, max_epochs=2, limit_val_batches=2, num_sanity_val_steps=0)
     return validations(lightning, DataLoader(range(1000), batch_size=2, shuffle=True))
 
 
-@pytest.mark.filterwarnings("ignore:.*shuffling enabled")
-def test_shuffled_subset_is_new_each_time_and_follows_the_seed():
-    def subsets(seed):
-        return [frozenset(first + second) for first, second in zip(*on_ranks(_shuffled_subsets, 2, seed), strict=True)]
-
-    first = subsets(0)
-    assert [len(subset) for subset in set(first)] == [8] * 4
-    assert subsets(0) == first != subsets(5)
+def test_a_shuffled_subset_is_that_of_stock_lightning():
+    assert on_ranks(_shuffled_subsets, 2, None) == on_ranks(_shuffled_subsets, 2, "ddp")
 
 
 def _chosen_in_a_hook(rank):
@@ -247,7 +241,7 @@ def _persistent(rank):
     data = DataLoader(torch.arange(5.0), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
     model = module(
         pl,
-        step=lambda self, x: self.log("total", x.sum(), reduce_fx="sum"),
+        step=lambda self, x: self.log("total", x.sum(), reduce_fx="sum", sync_dist=True),
         on_train_epoch_end=lambda self: totals.append(self.trainer.callback_metrics["total"].item()),
     )
     lightning.fit(model, loader(4), data)
@@ -268,9 +262,26 @@ def _batches(rank, cases):
     return found
 
 
-def test_all_ranks_run_the_same_number_of_batches_and_each_round_is_a_run_of_the_data():
+def test_only_the_last_batch_of_a_rank_is_short():
     cases = [(count, size) for count in (3, 7, 8, 10, 13, 14, 19) for size in (2, 3, 4)]
-    for (count, size), *by_rank in zip(cases, *on_ranks(_batches, 3, cases), strict=True):
-        rounds = [sorted(itertools.chain(*batches)) for batches in zip(*by_rank, strict=True)]
-        assert list(itertools.chain(*rounds)) == list(range(count))
-        assert all(1 <= len(batch) <= size for batches in by_rank for batch in batches)
+    for rank, found in enumerate(on_ranks(_batches, 3, cases)):
+        assert found == [[part.tolist() for part in torch.arange(rank, count, 3).split(size)] for count, size in cases]
+
+
+def _attributes(rank, options):
+    lightning = ddp_trainer()
+    samples_seen(lightning, DataLoader(range(7), batch_size=2, **options))
+    sampler = lightning.val_dataloaders.sampler
+    return (
+        sampler.num_samples,
+        sampler.total_size,
+        len(sampler.dataset),
+        sampler.shuffle,
+        sampler.drop_last,
+        sampler.epoch,
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"sampler": range(7)}], ids=str)
+def test_the_sampler_has_the_attributes_of_a_distributed_one(options):
+    assert on_ranks(_attributes, 2, options) == [(own, 7, 7, "shuffle" in options, False, 0) for own in (4, 3)]

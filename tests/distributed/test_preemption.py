@@ -1,5 +1,6 @@
 """SIGTERM on any rank ends all of them after their batch, and lets their hooks save a checkpoint."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 
+from lightning_inputgrad import InputGradCallback
 from lightning_inputgrad._upstream import lightning_private
 from tests.support.models import callback, loader, module, trainer
 from tests.support.ranks import attempt, ddp_trainer
@@ -61,3 +63,29 @@ def _fails_while_the_other_is_in_backward(rank):
 def test_hooks_can_save_after_a_rank_was_freed_from_a_collective():
     assert [error.kind for error in attempt(_fails_while_the_other_is_in_backward, 2)] == ["RankSyncError", "KeyError"]
     assert Path("rescued.ckpt").exists()
+
+
+def _fails_while_rank_0_is_late(rank):
+    def training_step(self, x, index):
+        if index == 1 and rank == 2:
+            raise KeyError("the cause")
+        time.sleep(0.8 if index == 1 and rank == 0 else 0)
+        return self.net(x).sum()
+
+    ddp_trainer(limit_val_batches=0).fit(module(pl, training_step=training_step), loader(24))
+
+
+def test_three_ranks_are_all_freed_after_an_exception_in_training():
+    assert all("the cause" in error.message for error in attempt(_fails_while_rank_0_is_late, 3, deadline=40))
+
+
+def _forks(rank):
+    for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    model = module(pl, on_train_batch_end=lambda *_: signal.raise_signal(signal.SIGTERM))
+    trainer(pl, InputGradCallback(), devices=2, strategy="ddp_fork", limit_val_batches=0).fit(model, loader(24))
+
+
+def test_the_parent_of_forked_ranks_ends_after_they_got_sigterm():
+    (error,) = attempt(_forks, 1, deadline=40)
+    assert "exit code 143" in error.message

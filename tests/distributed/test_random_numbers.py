@@ -30,9 +30,43 @@ def test_ranks_differ_in_validation_where_their_seeds_do():
     assert [first == second for first, second in zip(*on_ranks(_draws, 2), strict=True)] == [True, False, False]
 
 
+def _after_uneven_shards(rank, counts, strategy):
+    def draw(self, *_):
+        drawn.append((torch.rand(()).item(), np.random.rand(), random.random()))
+
+    def step(self, x):
+        for _ in x:
+            torch.rand(()), np.random.rand(), random.random()
+
+    torch.manual_seed(0), random.seed(0), np.random.seed(rank)
+    drawn, model = [], module(pl, step=step, on_train_batch_start=draw, on_validation_epoch_end=draw)
+    ddp_trainer(strategy=strategy, max_epochs=2).fit(model, loader(6), [DataLoader(Noise(n), 2) for n in counts])
+    return drawn
+
+
+@pytest.mark.parametrize("counts", [[7], [4, 7, 6], [2, 8], [6, 2]], ids=str)
+def test_generators_that_were_in_step_stay_so_and_others_stay_apart(counts):
+    ours, stock = (np.array(on_ranks(_after_uneven_shards, 3, counts, strategy)) for strategy in (None, "ddp"))
+    assert (ours[..., ::2] == stock[..., ::2]).all()
+    assert len(set(ours[..., 1].flat)) == ours[..., 1].size
+
+
+def _seeds_its_rank(rank):
+    torch.manual_seed(0)
+    ddp_trainer().test(module(pl, step=lambda *_: torch.manual_seed(10 + rank) and None), loader(3), verbose=False)
+    return torch.initial_seed()
+
+
+def test_a_step_may_seed_the_ranks_apart():
+    assert on_ranks(_seeds_its_rank, 2) == [10, 11]
+
+
 class Noise(Dataset):
+    def __init__(self, count=7):
+        self.count = count
+
     def __len__(self):
-        return 7
+        return self.count
 
     def __getitem__(self, index):
         return torch.rand(())

@@ -47,6 +47,14 @@ class PadsInBlocks(DistributedSampler):
         return iter(padded[self.rank * self.num_samples :][: self.num_samples])
 
 
+class YieldsBatches(DistributedSampler):
+    def __iter__(self):
+        return iter(BatchSampler(list(super().__iter__()), 2, False))
+
+    def __len__(self):
+        return -(-self.num_samples // 2)
+
+
 def graphs(rank):
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader
@@ -66,6 +74,7 @@ LOADERS = {
     "subclass": lambda rank: OwnArguments(7),
     "own distributed sampler": lambda rank: DataLoader(SAMPLES, sampler=DistributedSampler(SAMPLES, 3, rank)),
     "own padding": lambda rank: DataLoader(SAMPLES, sampler=PadsInBlocks(SAMPLES, 3, rank)),
+    "yields batches": lambda rank: DataLoader(torch.arange(7), None, sampler=YieldsBatches(SAMPLES, 3, rank)),
     "uneven streams": lambda rank: DataLoader(Stream([SAMPLES[:5], [], SAMPLES[5:]][rank]), batch_size=2),
     **({"graphs": graphs} if GEOMETRIC_IMPORTS else {}),
 }
@@ -145,4 +154,4 @@ def _written_predictions(rank):
 
 
 def test_prediction_writer_is_told_the_indices():
-    assert on_ranks(_written_predictions, 2) == [[[[0, 2], [4, 6]]] * 2, [[[1, 3], [5]]] * 2]
+    assert on_ranks(_written_predictions, 2) == [[[[0, 2, 4], [6]]] * 2, [[[1, 3, 5]]] * 2]

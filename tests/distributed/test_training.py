@@ -242,3 +242,26 @@ def _own_optimizer(rank, alone=False):
 
 def test_an_optimizer_from_outside_torch_sees_the_mean_loss():
     assert_close(on_ranks(_own_optimizer, 2), [_own_optimizer(0, alone=True)] * 2)
+
+
+class Reading(torch.optim.SGD):
+    def step(self, closure):
+        self.seen = closure()
+        return self.seen
+
+
+def _closure_results(rank):
+    def training_step(self, x, index):
+        for result in (torch.full([2], 1.0 * rank), torch.tensor(1.0 * rank), {"loss": rank}):
+            assert self.optimizers().step(closure=lambda result=result: result) is result
+            seen.append(self.optimizers().optimizer.seen)
+
+    optimizers = lambda self: Reading(self.parameters(), lr=0.1)  # noqa: E731
+    seen, model = [], module(pl, training_step=training_step, configure_optimizers=optimizers)
+    model.automatic_optimization = False
+    ddp_trainer(limit_val_batches=0).fit(model, loader(4))
+    return seen[0].tolist(), seen[1].item(), seen[2]
+
+
+def test_an_optimizer_gets_the_mean_of_a_loss_and_the_program_its_own_results():
+    assert on_ranks(_closure_results, 2) == [([rank] * 2, 0.5, {"loss": rank}) for rank in range(2)]

@@ -107,3 +107,43 @@ def _given(rank):
 
 def test_a_flag_that_the_user_gave_holds():
     assert all("parameters that were not used" in error.message for error in attempt(_given, 2))
+
+
+def _one_device(rank):
+    model = module(pl, training_step=STEPS["derivatives"])
+    ddp_trainer(limit_val_batches=0).fit(model, loader(8, 8))
+    return weights(model)
+
+
+def test_a_loss_of_derivatives_under_ddp_on_one_device():
+    trainer(pl, limit_val_batches=0).fit(model := module(pl, training_step=STEPS["derivatives"]), loader(8, 8))
+    assert_close(on_ranks(_one_device, 1), [weights(model)])
+
+
+def _second_pass(rank, hook, strategy):
+    def training_step(self, x, index):
+        self.probe_loss = self.spare(x).square().mean()
+        return self.net(x).square().mean()
+
+    torch.manual_seed(0)
+    model = module(pl, training_step=training_step, **{hook: lambda self, *_: self.probe_loss.backward()})
+    model.spare = nn.Linear(2, 1)
+    ddp_trainer(strategy=strategy, limit_val_batches=0, accumulate_grad_batches=2).fit(model, loader(16))
+    return weights(model)
+
+
+@pytest.mark.parametrize("hook", ["on_before_backward", "on_after_backward"])
+def test_a_further_backward_pass_into_another_head_trains_as_on_stock(hook):
+    assert_close(on_ranks(_second_pass, 2, hook, None), on_ranks(_second_pass, 2, hook, "ddp"))
+
+
+def _swaps_its_head(rank):
+    def swap(self):
+        self.net.head = nn.Linear(2, 1)
+        self.trainer.optimizers[0].add_param_group({"params": self.net.head.parameters()})
+
+    ddp_trainer(limit_val_batches=0).fit(module(pl, on_train_start=swap), loader(8))
+
+
+def test_a_head_that_ddp_does_not_know_raises_on_every_rank():
+    assert all("'net.head.weight'" in error.message for error in attempt(_swaps_its_head, 2))

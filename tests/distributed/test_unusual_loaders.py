@@ -114,7 +114,7 @@ LOADERS = {
 
 
 def log_total(self, x):
-    self.log("total", x.sum(), reduce_fx="sum")
+    self.log("total", x.sum(), reduce_fx="sum", sync_dist=True)
 
 
 def _totals(rank, plugin):
@@ -137,7 +137,9 @@ def _totals(rank, plugin):
 @pytest.mark.parametrize("plugin", [{}, {"ordered": True}], ids=str)
 def test_unusual_loaders_count_each_sample_once_without_a_warning(plugin):
     for found in on_ranks(_totals, 2, plugin):
-        assert found == dict.fromkeys(found, ([91, 91], []))
+        # Data that every rank reads adds up, unless its batches are dealt out.
+        totals = {name: 182 if name.startswith("whole") and not plugin else 91 for name in found}
+        assert found == {name: ([total] * 2, []) for name, total in totals.items()}
 
 
 class PadsAtRandom(DistributedSampler):
@@ -211,7 +213,9 @@ def _reused(rank):
     def double(self):
         self.trainer.val_dataloaders.collate_fn = lambda rows: 2 * torch.stack(rows)
 
-    model = module(pl, step=lambda self, x: self.log("total", x.sum(), reduce_fx="sum"), on_train_start=double)
+    model = module(
+        pl, step=lambda self, x: self.log("total", x.sum(), reduce_fx="sum", sync_dist=True), on_train_start=double
+    )
     lightning = ddp_trainer()
     lightning.fit(model, loader(4), DataLoader(NUMBERS[:7], 2))
     return lightning.callback_metrics["total"].item(), ddp_trainer().test(

@@ -51,7 +51,11 @@ class _RemoteTraceback(Exception):
 class Alone:
     """Stands for the meetings of a process that has no peers."""
 
-    rank, world_size = 0, 1
+    rank = 0
+    world_size = 1
+
+    def meet(self, purpose: str) -> None:
+        pass
 
     def gather(self, purpose: str, payload: T) -> list[T]:
         return [payload]

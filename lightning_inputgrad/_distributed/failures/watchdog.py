@@ -239,8 +239,11 @@ class Watchdog:
         if is_stuck and not self.has_closed_connections and _has_gloo():
             self.has_closed_connections = True
             # Gloo has no abort, but a receive that times out fails all that this rank has in flight.
-            with suppress(RuntimeError):
-                _receive_nothing((self._store.rank + 1) % self._store.world_size).wait(timedelta(milliseconds=1))
+            # A receive from a peer that has closed its end fails before it can time out, so each peer is tried.
+            for peer in range(self._store.world_size):
+                if peer != self._store.rank:
+                    with suppress(RuntimeError):
+                        _receive_nothing(peer).wait(timedelta(milliseconds=1))
         if self._ticks_unchanged("lingering", self._lingering) > _ABANDONED_TICKS:
             # No rank that knows of the failure is left, and no launcher need be watching this one.
             self._end_process(failure)
