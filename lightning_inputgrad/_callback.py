@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_inputgrad._distributed.buffers import SharedBuffers
 from lightning_inputgrad._distributed.collectives import Collectives
@@ -110,6 +111,18 @@ def attach(trainer: Trainer) -> None:
     if options.acts:
         refuse_sharded(type(trainer.strategy))
     seams.attach(trainer, list(_participants(trainer, options)))
+    rank_zero_info(_summary(trainer, options))
+
+
+def _summary(trainer: Trainer, options: Options) -> str:
+    stage = {"validate": "validation", "test": "testing", "predict": "prediction"}[seams.stage_of(trainer)]
+    if not options.acts:
+        return f"InputGradCallback: leaves {stage} as it is, because that is not among its `stages`."
+    exceptions = f" except {', '.join(options.keep_trainable)}" if options.keep_trainable else ""
+    grad_mode = "lifts inference mode" if options.enable_grad is False else "keeps grad mode on"
+    shards = "without padding" if options.exact_sharding else "with padding"
+    ranks = f" It splits the loaders {shards}, and merges the ranks' results." if trainer.world_size > 1 else ""
+    return f"InputGradCallback: in {stage}, it freezes the parameters{exceptions} and {grad_mode}.{ranks}"
 
 
 def _participants(trainer: Trainer, options: Options) -> Iterator[seams.Participant]:

@@ -30,6 +30,9 @@ NAMES = """
     tensor._backward_hooks  torch.autograd.Variable._execution_engine
     cdist._saved_x1  cdist._saved_x2  cdist._saved_p  pdist._saved_self  pdist._saved_p
     logaddexp._saved_self  logaddexp._saved_other
+    torch._dynamo.eval_frame.skip_code  torch._dynamo.utils.orig_code_map  module._compiled_call_impl
+    torch.nn.modules.module._global_forward_hooks  torch.nn.modules.module._global_backward_pre_hooks
+    torch.nn.modules.module._global_backward_hooks  module._backward_hooks  module._backward_pre_hooks
     operation._schema  operation._overloadname
     module._modules  module._parameters  compiled._orig_mod  loader._iterator  fabric._forward_module
     layer_norm._saved_input  layer_norm._saved_weight  layer_norm._saved_normalized_shape  layer_norm._saved_result2

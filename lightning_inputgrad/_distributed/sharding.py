@@ -24,6 +24,9 @@ from lightning_inputgrad._utils.containers import copy_with, length_of
 from lightning_inputgrad._utils.patching import add_note, patched, replaced
 from lightning_inputgrad._utils.seeding import cpu_states, seeded
 
+_UNEVEN_NOTE = (
+    "The ranks have unequal numbers of samples here. If your code needs equal ones, pass `exact_sharding=False`."
+)
 _NO_BATCH_NOTE = (
     "This rank had no batch, because there are too few for all ranks. Collect the results of all ranks with "
     "`lightning_inputgrad.gather(items)`, which takes an empty list too, or pass `exact_sharding=False` to the "
@@ -55,6 +58,8 @@ class Sharding(Participant):
         self._has_batches: list[bool] = []
         self._during_run = ExitStack()
         self._is_setting_up = False
+        # Whether this run is through its batches.
+        self._has_ended = False
         self._has_compared = False
         # The positions of the iterables whose own samplers have lost their padding for this run.
         self._unpadded: set[int] = set()
@@ -68,12 +73,21 @@ class Sharding(Participant):
     def around_run(self, proceed: Proceed) -> Any:
         self._run.clear()
         self._has_compared = False
+        self._has_ended = False
         self._unpadded = set()
         with replaced(Run, "current", self._run), ExitStack() as stack, replaced(self, "_during_run", stack):
             if self._run.ordered and (bar := self.trainer.progress_bar_callback):
                 hook = f"on_{lightning_private.hook_prefix(self.stage)}_batch_end"
                 stack.enter_context(patched(bar, hook, self._show_progress))
-            return proceed()
+            try:
+                return proceed()
+            except Exception as error:
+                is_explained = "exact_sharding=False" in str(error) or lightning_private.is_tuner_exit(error)
+                if self._has_ended and not self._run.batches and not isinstance(error, RankSyncError):
+                    add_note(error, _NO_BATCH_NOTE)
+                elif self._run.is_uneven and not is_explained:
+                    add_note(error, _UNEVEN_NOTE)
+                raise
 
     # --- Setting up the loaders ---
 
@@ -338,12 +352,8 @@ class Sharding(Participant):
 
     def around_epoch_end(self, proceed: Proceed) -> Any:
         self._compare_first_batches()
-        try:
-            return proceed()
-        except Exception as error:
-            if not self._run.batches and not isinstance(error, RankSyncError):
-                add_note(error, _NO_BATCH_NOTE)
-            raise
+        self._has_ended = True
+        return proceed()
 
     def around_end_hooks(self, proceed: Proceed) -> None:
         self._show_counts(is_running=self.trainer.state.fn != "fit")

@@ -4,11 +4,11 @@ An optimizer that is built or zeroed during an evaluation thaws its parameters. 
 parameter has a stand-in for its gradient, which raises if it is read.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from types import FrameType
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -16,30 +16,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._evaluation import watching
+from lightning_inputgrad._evaluation.flag_readings import FlagReadings
 from lightning_inputgrad._evaluation.stand_in import MissingGradient
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
 from lightning_inputgrad._utils.graph import nodes_behind
-from lightning_inputgrad._utils.patching import add_note
 
-_NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
-_FROZEN_NOTE = (
-    "lightning_inputgrad has frozen the parameters, so only what is computed from a marked tensor has a graph. Mark "
-    "the input with `inputs=` or `requires_grad_()`. For a derivative by a parameter, or by an activation that comes "
-    "from integers such as tokens, name that layer in `keep_trainable`."
-)
 # Writes the flag without being taken for the program's own choice.
 _set_flag = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
-
-
-def lacks_graph(error: BaseException) -> bool:
-    """Whether this is one of torch's complaints about a tensor that requires no grad."""
-    return isinstance(error, RuntimeError) and bool(_NO_GRAPH.search(str(error)))
-
-
-def explain_freezing(error: BaseException) -> None:
-    if lacks_graph(error) or "optimizer got an empty parameter list" in str(error):
-        add_note(error, _FROZEN_NOTE)
 
 
 def parse_patterns(keep_trainable: str | Iterable[str]) -> tuple[str, ...]:
@@ -116,9 +100,12 @@ class Freeze:
     """Freezes all parameters but those in ``patterns``, and puts every flag and pending gradient back afterwards."""
 
     def __init__(self, module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> None:
-        self._module, self._patterns, self._wrapper = module, patterns, wrapper
-        self._undo, self._during_thaw = ExitStack(), ExitStack()
-        self._has_copied = False
+        self._module = module
+        self._patterns = patterns
+        self._wrapper = wrapper
+        self._undo = ExitStack()
+        self._is_detaching_numpy = False
+        self.readings = FlagReadings(has_chosen=bool(patterns))
         # All of these go by the id of a parameter.
         self.originals: dict[int, Original] = {}
         self._copies: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
@@ -153,13 +140,14 @@ class Freeze:
 
     def _restore(self) -> None:
         self._wrapper = None
-        self._during_thaw.close()
-        for copy in list(self._copies.values()) if self._has_copied else ():
-            if id(copy) not in self._frozen_by_program and copy.is_leaf:
+        for copy in list(self._copies.values()) if self._copies else ():
+            if self.is_users_trainable(copy) and copy.is_leaf:
                 _set_flag(copy, True)
             if isinstance(copy.grad, MissingGradient):
                 copy.grad = None
-        originals, self.originals, self._thawed = self.originals, {}, {}
+        originals = self.originals
+        self.originals = {}
+        self._thawed = {}
         failures = []
         for original in originals.values():
             try:
@@ -172,7 +160,6 @@ class Freeze:
     def refreeze(self) -> None:
         """End the thaw that an optimizer has caused."""
         if self._thawed:
-            self._during_thaw.close()
             with torch_private.without_function_modes():
                 while self._thawed:
                     _set_flag(self._thawed.popitem()[1][0], False)
@@ -180,9 +167,28 @@ class Freeze:
     def is_thawed(self, parameter: Tensor) -> bool:
         return id(parameter) in self._thawed
 
+    def would_train(self, parameter: Tensor) -> bool:
+        """Whether the parameter, or the one that it is a copy of, was trainable before we froze it."""
+        original = self.originals.get(id(parameter))
+        return id(parameter) in self._copies if original is None else original.requires_grad
+
+    def is_users_trainable(self, parameter: Tensor) -> bool:
+        """Whether it would be trainable now without us. Writing back a ``False`` that came from us is no choice."""
+        is_frozen_by_choice = (
+            id(parameter) in self._frozen_by_program and id(parameter) not in self.readings.ever_misread
+        )
+        return self.would_train(parameter) and not is_frozen_by_choice
+
+    def detach_for_numpy(self) -> None:
+        """From now on, results may have a graph that they would not have on stock Lightning."""
+        if not self._is_detaching_numpy:
+            self._is_detaching_numpy = True
+            self._undo.enter_context(watching.DETACHING_NUMPY)
+
     # --- What the program does to the parameters ---
 
     def note_flag(self, parameter: nn.Parameter, requires_grad: bool) -> None:
+        self.readings.note_decision(parameter)
         if requires_grad:
             self._frozen_by_program.discard(id(parameter))
             self._keep_from_ddp(parameter)
@@ -190,26 +196,36 @@ class Freeze:
             self._frozen_by_program.add(id(parameter))
 
     def note_copy(self, parameter: nn.Parameter, copy: nn.Parameter) -> None:
-        self._frozen_by_program.discard(id(copy))  # the id may have been that of an earlier copy
-        if self._would_train(parameter) and id(parameter) not in self._frozen_by_program:
+        # The copy takes over what we know of the parameter. Its id may have been that of an earlier copy.
+        for ids in (self._frozen_by_program, self.readings.ever_misread):
+            ids.add(id(copy)) if id(parameter) in ids else ids.discard(id(copy))
+        if self.would_train(parameter):
             self._copies[id(copy)] = copy
-            if not self._has_copied:
-                self._has_copied = True
-                self._undo.enter_context(watching.WATCHING_FLAGS)
 
-    def note_reading(self, parameter: nn.Parameter, is_for_optimizer: bool) -> None:
-        """Programs choose what to train by the flag, and would silently pass over what we have frozen."""
-        if is_for_optimizer or id(parameter) in self._copies:
+    def note_reading(self, parameter: nn.Parameter, flag: bool, frame: FrameType) -> bool:
+        """The program has read ``flag`` in ``frame``. Returns what it is to be told."""
+        if not self.would_train(parameter):
+            if flag:
+                self.readings.note_trainable(parameter)
+            return flag
+        if id(parameter) in self._frozen_by_program or parameter.requires_grad:
+            return flag
+        # Programs choose what to train by the flag. In these two cases we know that, and let them have it.
+        if id(parameter) in self._copies or watching.is_building_optimizer(frame):
             self.thaw([parameter])
+        if flag or parameter.requires_grad:
+            return True
+        self.readings.note_frozen(parameter, frame)
+        return False
 
     def thaw(self, parameters: Iterable[nn.Parameter]) -> None:
         has_static_graph = self._wrapper is not None and self._wrapper.static_graph
         for parameter in parameters:
-            if not self._would_train(parameter) or id(parameter) in self._frozen_by_program:
+            self.readings.note_decision(parameter)
+            if not self.would_train(parameter) or id(parameter) in self._frozen_by_program:
                 continue
             if not parameter.requires_grad and not (has_static_graph and id(parameter) in self.originals):
-                if not self._thawed:
-                    self._during_thaw.enter_context(watching.DETACHING_NUMPY)
+                self.detach_for_numpy()
                 _set_flag(parameter, True)
                 self._keep_from_ddp(parameter)
                 self._thawed[id(parameter)] = parameter, torch_private.next_node_number()
@@ -230,10 +246,6 @@ class Freeze:
                 is_missing = not (has_chosen and id(parameter) in self._frozen_by_program)
             if is_missing and not nn.parameter.is_lazy(parameter):
                 MissingGradient.attach_to(parameter)
-
-    def _would_train(self, parameter: nn.Parameter) -> bool:
-        original = self.originals.get(id(parameter))
-        return id(parameter) in self._copies if original is None else original.requires_grad
 
     def _keep_from_ddp(self, parameter: nn.Parameter) -> None:
         """See to it that DDP does not take a backward pass into an unfrozen parameter for training."""

@@ -1,220 +1,211 @@
-"""Refusing a derivative that means one thing in stock Lightning and another in training.
+"""Follows the grad mode that stock Lightning would have, while the real one stays on.
 
-Stock Lightning records a graph only inside a program's own ``torch.enable_grad()`` blocks, so all else is a constant
-there. We record everywhere, as training does. A derivative has two meanings if stock Lightning could take it, and what
-we recorded outside the blocks adds a further path to its input. Autograd numbers its nodes in order, which tells where
-each was recorded.
+Stock Lightning records a graph only inside a program's own ``torch.enable_grad()`` blocks. We record everywhere, as
+training does. Autograd numbers its nodes in order, so noting the number at each switch tells where a node was
+recorded::
+
+    y = net(x)                    # nodes 0 to 2: OFF
+    with torch.enable_grad():     # a switch at 3
+        loss = (x - y).sum()      # nodes 3 and 4: ON
+
+``two_meanings.py`` uses that to refuse an ambiguous derivative, ``activations.py`` to act only inside blocks, and
+``graphs.py`` to release what stock Lightning would not have recorded.
 """
 
-import re
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from lightning_inputgrad._evaluation.freezing import Freeze, lacks_graph
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._upstream.torch_private import BackwardPass, next_node_number, node_number
-from lightning_inputgrad._utils.graph import wrapping_backward
-from lightning_inputgrad._utils.patching import SharedSetting, add_note, is_programs, overridden
-
-_TWO_MEANINGS = (
-    "This derivative has two meanings, and lightning_inputgrad will not guess. It is taken of something from a "
-    "`torch.enable_grad()` block, but also passes through something that was computed outside such blocks. Stock "
-    "Lightning takes that part for a constant, and training does not. Pass `enable_grad=False` to the callback for "
-    "Lightning's meaning, as guided samplers expect, or `enable_grad=True` for that of training."
-)
-_ON_NOTE = (
-    "lightning_inputgrad keeps grad mode on in steps, hooks and data loading. If your code relies on Lightning's "
-    "`no_grad` and has its own `torch.enable_grad()` blocks, pass `enable_grad=False` to the callback. Otherwise "
-    "`detach()` the tensor, or put that part under `torch.no_grad()`."
-)
-_OFF_NOTE = "With `enable_grad=False`, only what runs inside `torch.enable_grad()` has a graph."
-_UNWANTED_GRAPH = re.compile(
-    "that requires grad|requires_grad flags of leaf|don't support automatic differentiation|Cowardly refusing"
-    "|backward through the graph a second time|created explicitly by the user|out of memory|can't allocate memory"
-)
+from lightning_inputgrad._upstream.torch_private import next_node_number, node_number
+from lightning_inputgrad._utils.patching import SharedSetting, called_from_user_code, overridden
 
 
-def explain_grad_mode(error: BaseException, enable_grad: bool | None, has_block: bool) -> None:
-    if enable_grad is False and lacks_graph(error):
-        add_note(error, _OFF_NOTE)
-    may_be_cause = has_block or _UNWANTED_GRAPH.search(str(error))
-    if enable_grad is not False and may_be_cause and isinstance(error, Exception) and _TWO_MEANINGS not in str(error):
-        add_note(error, _ON_NOTE)
+class Mode(IntEnum):
+    OFF = 0
+    # The program may have turned it off again, where we could not see that.
+    UNKNOWN = 1
+    ON = 2
+
+
+@dataclass
+class Block:
+    """A ``with`` block that sets grad mode."""
+
+    mode_before: Mode
+    # A library's block does not count: on stock Lightning it would not have been opened, or would record nothing.
+    from_library: bool = False
+    # The compiler opens a block only around a graph break. The operations before and after that run in its graphs.
+    is_compiled: bool = False
+    has_derivative: bool = False
 
 
 class _Active(threading.local):
     mode: "StockGradMode | None" = None
 
 
-_active = _Active()
+active = _Active()
 
 
 class StockGradMode:
-    """Follows, inside its block and in one thread, the grad mode that stock Lightning would have."""
+    """Holds for one thread, inside its ``with`` block. ``on_switch`` is called whenever the mode has changed."""
 
-    def __init__(self, freeze: Freeze) -> None:
-        self._freeze = freeze
-        self._is_on = False
-        # The node numbers at which it went off and on again, in turn.
-        self._switches = [next_node_number()]
-        self._switches_before_batches: int | None = None
-        # For each open block the mode before it, or `None` if it is a library's.
-        self._before_blocks: list[bool | None] = []
-        # Where the program last turned it on without a `with`: the id of a frame, and its line.
-        self._turned_on_at: tuple[int, int] | None = None
-        # For the current step or hook.
-        self.has_block = self._needs_us = False
+    def __init__(self, on_switch: Callable[[], None]) -> None:
+        self.mode = Mode.OFF
+        self._on_switch = on_switch
+        # The node number at each switch, and the mode from then on.
+        self._numbers = [next_node_number()]
+        self._modes = [Mode.OFF]
+        # All nodes that were recorded outside a block have lower numbers than this.
+        self._end_of_outside = -1
+        self._has_unknown_nodes = False
+        self.blocks: list[Block] = []
+        # The mode around a compiled block that may still be open.
+        self._around_compiled: Mode | None = None
+        # Where the program last turned grad mode on without a `with`.
+        self._turned_on_at: tuple | None = None
+        # Whether the current step or group of hooks has had a block.
+        self.has_block = False
 
     def __enter__(self) -> "StockGradMode":
         _WATCHING.__enter__()
-        self._outer, _active.mode = _active.mode, self
+        self._outer = active.mode
+        active.mode = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        _active.mode = self._outer
+        active.mode = self._outer
         _WATCHING.__exit__()
 
-    def begin(self, is_batch: bool) -> None:
+    def begin(self) -> None:
         """A batch or a group of hooks begins."""
-        self.has_block, self._needs_us, self._turned_on_at = self._is_on, False, None
-        if is_batch:  # what earlier batches recorded is forgotten, so that their losses cause no search
-            self.switch(True)
-            if self._switches_before_batches is None:
-                self._switches_before_batches = len(self._switches)
-            del self._switches[self._switches_before_batches :]
-            self.switch(self.has_block)
+        if self._around_compiled is not None:
+            self.switch(self._take_mode())
+        self.has_block = self.mode is not Mode.OFF
 
-    def switch(self, is_on: bool) -> bool:
+    def mode_of(self, node: Any) -> Mode:
+        """Leaves, and nodes from before the evaluation, are there on stock Lightning too."""
+        number = node_number(node)
+        if not self._numbers[0] <= number < next_node_number():
+            return Mode.ON
+        return self._modes[bisect_right(self._numbers, number) - 1]
+
+    def has_outside_nodes(self, after: int = -1) -> bool:
+        """Whether a node with a higher number than ``after`` may have been recorded outside the blocks."""
+        is_recording_outside = self.mode is not Mode.ON and next_node_number() > self._numbers[-1]
+        return (next_node_number() if is_recording_outside else self._end_of_outside) > after + 1
+
+    def has_unknown_nodes(self) -> bool:
+        return self._has_unknown_nodes or self.mode is Mode.UNKNOWN
+
+    def switch(self, mode: Mode) -> Mode:
         """Returns the previous mode."""
-        was_on, self._is_on = self._is_on, is_on
-        if is_on != was_on:
+        previous = self.mode
+        if mode is not previous:
             number = next_node_number()
-            if is_on and self._switches[-1] == number:  # nothing was recorded outside
-                self._switches.pop()
-            else:
-                self._switches.append(number)
-        return was_on
+            if number > self._numbers[-1]:
+                self._end_of_outside = self._end_of_outside if previous is Mode.ON else number
+                self._has_unknown_nodes |= previous is Mode.UNKNOWN
+                self._numbers.append(number)
+                self._modes.append(mode)
+            self.mode = self._modes[-1] = mode
+            self._on_switch()
+        return previous
 
-    def enter_block(self, is_on: bool, is_own: bool) -> None:
-        """A library's block does not count: it would not have been opened, or would have recorded nothing."""
-        self._before_blocks.append(self.switch(is_on) if is_own else None)
-        self.has_block |= is_on and is_own
+    def enter_block(self, is_on: bool, frame: FrameType) -> None:
+        if not _is_users(frame):
+            self.blocks.append(Block(self.mode, from_library=True))
+            return
+        self.blocks.append(Block(self._take_mode(), is_compiled=torch_private.is_compiled(frame)))
+        self.has_block |= is_on
+        self.switch(Mode.ON if is_on else Mode.OFF)
 
     def exit_block(self) -> None:
-        if self._before_blocks and (was_on := self._before_blocks.pop()) is not None:
-            self.switch(was_on)
+        block = self.blocks.pop() if self.blocks else None
+        if block is None or block.from_library:
+            return
+        may_go_on = block.is_compiled and not block.has_derivative and self.mode > block.mode_before
+        self._around_compiled = block.mode_before if may_go_on else None
+        self.switch(Mode.UNKNOWN if may_go_on else block.mode_before)
 
-    def set(self, is_on: bool, frame: FrameType) -> bool:
+    def set_by_hand(self, is_on: bool, frame: FrameType) -> Mode:
         """The program has called ``set_grad_enabled``. Returns the previous mode."""
-        place = id(frame), frame.f_lineno
-        if is_on and self._is_on and self._turned_on_at and "is_grad_enabled" in frame.f_code.co_names:
-            # It puts back the mode that it has read, which would have been off without us.
-            is_on = self._turned_on_at[0] != place[0] or self._turned_on_at == place
-        elif is_on and not self._is_on:
-            self._turned_on_at = place
+        previous = self.mode
         self.has_block |= is_on
-        return self.switch(is_on)
-
-    def run_backward(self, run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
-        # `torch.func` and `ops` take their derivatives in blocks of their own, by inputs of their own.
-        is_librarys = self._before_blocks[-1:] == [None] and not self._is_on
-        was_on = self.switch(True)  # a backward pass records in the same way in both meanings
-        try:
-            if self._switches and not self._needs_us and not is_librarys:
-                self._check(backward_pass)
-            if backward_pass.create_graph and self.has_block and not self._needs_us:
-                # A GPU's own thread would number the new nodes by a count of its own.
-                with torch.autograd.set_multithreading_enabled(False):
-                    return run()
-            return run()
-        finally:
-            self.switch(was_on)
-
-    def _is_outside(self, node: Any) -> bool:
-        return bisect_right(self._switches, node_number(node)) % 2 == 1
-
-    def _check(self, backward_pass: BackwardPass) -> None:
-        roots = [node for node in map(_node_of, backward_pass.outputs) if node is not None]
-        if any(map(self._is_outside, roots)):
-            self._needs_us = True  # stock Lightning would have raised, so this code has only training's meaning
-            return
-        targets = {_end_of(_node_of(tensor) or tensor) for tensor in backward_pass.inputs}
-        # No node that is older than every input leads to one.
-        oldest = min((-1 if isinstance(end, Tensor) else node_number(end) for end in targets), default=-1)
-        if not self.has_block or self._switches[-1] <= oldest + 1:
-            return
-        reached, edge = _search(roots, oldest, self._is_outside)
-        in_stock = set(map(_end_of, reached))
-        children = [child for node in edge for child, _ in node.next_functions if child is not None]
-        further = set(map(_end_of, _search(children, oldest, None)[0]))
-        if targets:
-            is_ambiguous = bool(targets & in_stock & further)
-            self._needs_us = not is_ambiguous and not targets <= in_stock
+        caller = frame.f_back or frame
+        place = frame.f_code, frame.f_lineno, caller.f_code, caller.f_lineno
+        if is_on and previous is Mode.ON and not self._is_in_users_block() and place != self._turned_on_at:
+            # It may be putting back what `is_grad_enabled()` has told it, which would have been False without us.
+            self.switch(Mode.UNKNOWN)
+        elif is_on:
+            self._turned_on_at = place
+            self.switch(Mode.ON)
         else:
-            leaves = [end for end in further if isinstance(end, Tensor)]
-            trains = bool(leaves) and any(isinstance(end, Tensor) for end in in_stock)
-            is_ambiguous = trains and any(leaf in in_stock or self._freeze.is_thawed(leaf) for leaf in leaves)
-        if is_ambiguous:
-            raise RuntimeError(_TWO_MEANINGS)
+            self.switch(Mode.OFF)
+        return previous
 
+    def _is_in_users_block(self) -> bool:
+        return any(not block.from_library for block in self.blocks)
 
-def _node_of(tensor: Any) -> Any:
-    return tensor.grad_fn if isinstance(tensor, Tensor) else tensor.node
-
-
-def _search(roots: list[Any], oldest: int, stops_at: Callable[[Any], bool] | None) -> tuple[list[Any], list[Any]]:
-    """The nodes behind ``roots``, and those of them at which the search stopped."""
-    reached, stops = list(dict.fromkeys(roots)), []
-    seen = {None, *reached}
-    for node in reached:  # grows as we go
-        if stops_at is not None and stops_at(node):
-            stops.append(node)
-        elif oldest < 0 or node_number(node) > oldest:
-            for child, _ in node.next_functions:
-                if child not in seen:
-                    seen.add(child)
-                    reached.append(child)
-    return reached, stops
-
-
-def _end_of(node: Any) -> Any:
-    """What a derivative that stops at ``node`` is taken by: its leaf if it has one. Tensors hash by identity."""
-    return node.variable if type(node) is torch_private.LeafNode else node
+    def _take_mode(self) -> Mode:
+        """The mode to come back to. A compiled block that may still be open ends here at the latest."""
+        mode = self.mode if self._around_compiled is None else self._around_compiled
+        self._around_compiled = None
+        return mode
 
 
 # --- Seeing the blocks ---
 
 
-def _is_programs(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == torch_private.DECORATOR_MODULE or is_programs(frame)
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == torch_private.DECORATOR_MODULE or called_from_user_code(frame)
 
 
-def _enter(mode: StockGradMode, block: Any, frame: FrameType) -> None:
-    is_on = isinstance(block, torch.enable_grad) or not block.mode  # `inference_mode(False)` turns it on as well
-    mode.enter_block(is_on, _is_programs(frame))
+def _enter(stock: StockGradMode, block: Any, frame: FrameType) -> None:
+    # `inference_mode(False)` turns grad mode on as well.
+    stock.enter_block(isinstance(block, torch.enable_grad) or not block.mode, frame)
 
 
-def _exit(mode: StockGradMode, block: Any, frame: FrameType) -> None:
-    mode.exit_block()
+def _exit(stock: StockGradMode, block: Any, frame: FrameType) -> None:
+    stock.exit_block()
 
 
-def _set(mode: StockGradMode, setter: Any, frame: FrameType) -> None:
+def _make_setter(stock: StockGradMode, setter: Any, frame: FrameType) -> None:
     # Torch's own calls put back the real mode, which says nothing about that of stock Lightning.
-    if _is_programs(frame) and not hasattr(setter, "stock_mode_before"):
-        setter.stock_mode_before = mode.set(bool(setter.mode), frame)
+    if called_from_user_code(frame):
+        setter.stock_mode_before = stock.set_by_hand(bool(setter.mode), frame)
 
 
-def _unset(mode: StockGradMode, setter: Any, frame: FrameType) -> None:
+def _take_back_setter(stock: StockGradMode, setter: Any, frame: FrameType) -> None:
     if hasattr(setter, "stock_mode_before"):
-        mode.switch(vars(setter).pop("stock_mode_before"))
+        stock.switch(vars(setter).pop("stock_mode_before"))
+
+
+def _enter_setter(stock: StockGradMode, setter: Any, frame: FrameType) -> None:
+    _take_back_setter(stock, setter, frame)
+    stock.enter_block(bool(setter.mode), frame)
+
+
+# Torch has no hook for a change of grad mode, so these methods are wrapped.
+_REPORTS = (
+    (torch.enable_grad, "__enter__", _enter),
+    (torch.enable_grad, "__exit__", _exit),
+    (torch.inference_mode, "__enter__", _enter),
+    (torch.inference_mode, "__exit__", _exit),
+    # This one acts as soon as it is made. As a decorator it takes that back, and is entered for each call.
+    (torch.set_grad_enabled, "__init__", _make_setter),
+    (torch.set_grad_enabled, "__call__", _take_back_setter),
+    (torch.set_grad_enabled, "__enter__", _enter_setter),
+    (torch.set_grad_enabled, "__exit__", _exit),
+)
 
 
 @cache
@@ -222,41 +213,15 @@ def _reporting(method: Callable[..., Any], report: Callable[[StockGradMode, Any,
     @torch.compiler.disable
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        if (mode := _active.mode) is not None:
-            report(mode, self, torch_private.caller_past_disable())
+        if (stock := active.mode) is not None:
+            report(stock, self, torch_private.caller_past_disable())
         return result
 
     return wrapper
 
 
-def _checking(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
-    # The compiler traces backward passes with tensors of its own.
-    is_traced = any(
-        isinstance(output, Tensor) and torch_private.has_own_dispatch(output) for output in backward_pass.outputs
-    )
-    if _active.mode is None or is_traced or torch_private.is_in_backward():
-        return run()
-    return _active.mode.run_backward(run, backward_pass)
-
-
-_REPORTS = (
-    (torch.enable_grad, "__enter__", _enter),
-    (torch.enable_grad, "__exit__", _exit),
-    (torch.inference_mode, "__enter__", _enter),
-    (torch.inference_mode, "__exit__", _exit),
-    # It acts when it is made. As a decorator it takes that back, and is entered for each call.
-    (torch.set_grad_enabled, "__init__", _set),
-    (torch.set_grad_enabled, "__call__", _unset),
-    (torch.set_grad_enabled, "__enter__", _set),
-    (torch.set_grad_enabled, "__exit__", _unset),
-)
-
-
-@contextmanager
-def _watching() -> Iterator[None]:
-    methods = [(kind, name, _reporting(getattr(kind, name), report)) for kind, name, report in _REPORTS]
-    with overridden(*methods), wrapping_backward(_checking):
-        yield
+def _watching() -> AbstractContextManager:
+    return overridden(*[(kind, name, _reporting(getattr(kind, name), report)) for kind, name, report in _REPORTS])
 
 
 _WATCHING = SharedSetting(_watching)

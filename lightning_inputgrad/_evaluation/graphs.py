@@ -1,14 +1,13 @@
 """Releasing the graphs that outputs and metric states would keep alive."""
 
 import weakref
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_inputgrad._evaluation.kept_tensors import detach_in_place
 from lightning_inputgrad._upstream import torch_private, torchmetrics_private
 from lightning_inputgrad._utils.containers import detached, map_tensors, tensors_in
 
@@ -33,12 +32,7 @@ class KeptOutputs:
 
     def detach(self) -> None:
         while self._alive:
-            _, tensor = self._alive.popitem()
-            try:
-                tensor.detach_()
-            except RuntimeError:  # a view
-                with suppress(RuntimeError):  # which another graph still uses
-                    torch.utils.swap_tensors(tensor, tensor.detach())
+            detach_in_place(self._alive.popitem()[1])
 
 
 def metrics_of(trainer: Any) -> dict[str, Metric]:

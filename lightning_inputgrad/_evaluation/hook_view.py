@@ -6,7 +6,6 @@ parameters by ``requires_grad``, write to them in place or call ``numpy()``, all
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -108,15 +107,12 @@ def exporting_with_users_flags(freeze: Freeze) -> Iterator[None]:
 
 
 def _patched_saves() -> AbstractContextManager:
-    has_torchscript = hasattr(torch.jit, "script")  # torch 2.16 has none
-    kinds = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule) if has_torchscript else ()
-    names = "save", "save_to_buffer"
-    return overridden(*[(kind, name, _saving_users_flags(getattr(kind, name))) for kind in kinds for name in names])
+    kind = torch_private.ScriptModule
+    names = ("save", "save_to_buffer") if kind else ()
+    return overridden(*[(kind, name, _saving_users_flags(vars(kind)[name])) for name in names])
 
 
-@cache
 def _saving_users_flags(save: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(save)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with showing(None), ExitStack() as stack:
             for freeze in reversed(_exported):

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._evaluation.freezing import Freeze, explain_freezing, parse_patterns
+from lightning_inputgrad._evaluation.freezing import Freeze, parse_patterns
 from lightning_inputgrad._evaluation.hook_view import exporting_with_users_flags, showing
 from lightning_inputgrad._evaluation.kernels import enter_differentiable_kernels
+from lightning_inputgrad._evaluation.notes import explain
+from lightning_inputgrad._evaluation.recording import Recording
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors
 from lightning_inputgrad._utils.patching import patched
@@ -60,18 +62,21 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
             module = _enter_mode(stack, model, parse_patterns(keep_trainable))
         yield module
     except (RuntimeError, ValueError) as error:
-        explain_freezing(error)
+        explain(error, enable_grad=True, has_block=False, has_read_flag=False)
         raise
     finally:
         close_whole(stack)
 
 
 def _enter_mode(stack: ExitStack, model: nn.Module, patterns: tuple[str, ...]) -> nn.Module:
+    # These two come first, so that they are not taken for blocks of the program.
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.enable_grad())
     stack.enter_context(showing(None))
     stack.callback(remember_modes(model.modules()))
     slots = torch_private.child_slots(model)
     module, wrapper = _without_ddp(slots.get(torch_private.FABRIC_CHILD, model))
-    enter_input_gradients(stack, module, module.modules(), patterns, wrapper)
+    enter_input_gradients(stack, module, list(module.modules()), patterns, wrapper)
     model.eval()
     if wrapper is not None and wrapper.device_ids:
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
@@ -82,24 +87,23 @@ def _enter_mode(stack: ExitStack, model: nn.Module, patterns: tuple[str, ...]) -
     if hasattr(type(model), torch_private.FABRIC_BACKWARD_GUARD):
         # Under mixed precision it refuses every backward pass but `fabric.backward`, and so `autograd.grad`.
         stack.enter_context(patched(model, torch_private.FABRIC_BACKWARD_GUARD, lambda _, output: output))
-    stack.enter_context(torch.inference_mode(False))
-    stack.enter_context(torch.enable_grad())
     return module
 
 
 def enter_input_gradients(
     stack: ExitStack,
     module: nn.Module,
-    submodules: Iterable[nn.Module],
+    submodules: list[nn.Module],
     patterns: tuple[str, ...],
     wrapper: DistributedDataParallel | None,
-) -> Freeze:
+    refuses_two_meanings: bool = False,
+) -> Recording:
     """What the context manager and the callback both do to a module, until ``stack`` is closed."""
     freeze = stack.enter_context(Freeze(module, patterns, wrapper))
     is_on_cpu = all(original.parameter.is_cpu for original in freeze.originals.values())
     enter_differentiable_kernels(stack, submodules, is_on_cpu)
     stack.enter_context(exporting_with_users_flags(freeze))
-    return freeze
+    return stack.enter_context(Recording(freeze, submodules, refuses_two_meanings))
 
 
 def remember_modes(modules: Iterable[nn.Module]) -> Callable[[], None]:

@@ -1,26 +1,36 @@
 """Input derivatives for each evaluation: frozen parameters, grad mode, marked batches and released graphs."""
 
+import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_inputgrad._evaluation.activations import has_only_our_graph
 from lightning_inputgrad._evaluation.batches import InputMarker, Selector, apart_from_data_set
-from lightning_inputgrad._evaluation.freezing import Freeze, explain_freezing, kept_parameters, lacks_graph
-from lightning_inputgrad._evaluation.grad_mode import StockGradMode, explain_grad_mode
+from lightning_inputgrad._evaluation.freezing import kept_parameters
 from lightning_inputgrad._evaluation.graphs import GraphReleaser, KeptOutputs, without_graph
 from lightning_inputgrad._evaluation.hook_view import HookView, showing
+from lightning_inputgrad._evaluation.kept_tensors import detach_kept_tensors
 from lightning_inputgrad._evaluation.mode import enter_input_gradients, remember_modes
+from lightning_inputgrad._evaluation.notes import explain, lacks_graph
+from lightning_inputgrad._evaluation.recording import Recording
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.graph import recording_graphs
 from lightning_inputgrad._utils.patching import patched, replaced
 from lightning_inputgrad._utils.signals import close_whole, uninterrupted
 
+_FLAG_WARNING = (
+    "This line reads `requires_grad` of a parameter as False, because lightning_inputgrad freezes the parameters in "
+    "validation, test and prediction. If your code needs the real flag, name the parameter in `keep_trainable`."
+)
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -36,9 +46,9 @@ class Scope(Participant):
         self._prefix = lightning_private.hook_prefix(self.stage)
         self._is_open = False
         self._bypassed_wrapper: DistributedDataParallel | None = None
-        self._freeze: Freeze | None = None
+        self._recording: Recording | None = None
+        self._has_warned = False
         self._view: HookView | None = None
-        self._stock_mode: StockGradMode | None = None
         self._marker, self._outputs = InputMarker(inputs), KeptOutputs()
         self._graphs = GraphReleaser(trainer)
         self._is_running = self._has_batch_hooks = False
@@ -62,8 +72,7 @@ class Scope(Participant):
                     self._open(modules)
                     return proceed()
             except BaseException as error:
-                explain_freezing(error)
-                explain_grad_mode(error, self._enable_grad, bool(self._stock_mode and self._stock_mode.has_block))
+                self._explain(error)
                 restore_modes()  # Lightning does this only after a run that ends well
                 raise
             finally:
@@ -82,7 +91,7 @@ class Scope(Participant):
     def _unfreeze(self) -> None:
         if self._is_open:
             close_whole(self._until_end_hooks)
-            self._view = self._stock_mode = None
+            self._view = None
             self._is_open = False
 
     @uninterrupted()
@@ -96,10 +105,12 @@ class Scope(Participant):
             stack.enter_context(replaced(self.loop, "inference_mode", False))
         for writer in self._writers():
             stack.enter_context(patched(writer, "write_on_batch_end", _write_without_graph))
-        self._freeze = enter_input_gradients(stack, module, modules, self._keep_trainable, wrapper)
-        self._view = HookView(self._freeze)
-        if self._enable_grad is None:
-            self._stock_mode = stack.enter_context(StockGradMode(self._freeze))
+        refuses_two_meanings = self._enable_grad is None
+        self._recording = enter_input_gradients(
+            stack, module, modules, self._keep_trainable, wrapper, refuses_two_meanings
+        )
+        self._recording.freeze.readings.on_reading = self._warn_of_reading
+        self._view = HookView(self._recording.freeze)
         self._marker, self._graphs = InputMarker(self._inputs), GraphReleaser(self.trainer)
 
     def around_setup_data(self, proceed: Proceed) -> None:
@@ -126,8 +137,7 @@ class Scope(Participant):
         self._unmarked_loader = loader if self._inputs else None
         if self._enable_grad is not False and not torch.is_grad_enabled():
             torch.set_grad_enabled(True)  # a hook has turned it off by hand
-        if self._stock_mode is not None:
-            self._stock_mode.begin(is_batch=True)
+        self._begin()
         try:
             run = partial(self._in_view, proceed) if self._has_batch_hooks else proceed
             run(apart_from_data_set(batch), index, loader, iterator)
@@ -148,7 +158,9 @@ class Scope(Participant):
 
     def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         if not self._has_batch_hooks:
-            return proceed(*args, **kwargs)
+            output = proceed(*args, **kwargs)
+            # Lightning deep-copies a dataclass to move it, which fails on a tensor with a graph beside its fields.
+            return without_graph(output) if self.stage == "predict" else output
         with showing(None):
             self._refreeze()
             output = proceed(*args, **kwargs)
@@ -167,6 +179,8 @@ class Scope(Participant):
         with showing(None):
             self._graphs.after_epoch(lightning_private.has_user_hook(self.trainer, f"on_{self._prefix}_epoch_end"))
             self._outputs.detach()
+            if self._recording is not None and self._recording.stock_mode.has_outside_nodes():
+                self._detach_kept(self._recording.is_constant_on_stock)
             self._unfreeze()
             torch.set_grad_enabled(False)
             proceed()
@@ -177,8 +191,7 @@ class Scope(Participant):
         return [callback for callback in callbacks if hasattr(callback, "write_on_batch_end")]
 
     def _run_hooks(self, proceed: Proceed) -> Any:
-        if self._stock_mode is not None:
-            self._stock_mode.begin(is_batch=False)
+        self._begin()
         result = self._in_view(proceed)
         self._refreeze()
         return result
@@ -187,12 +200,39 @@ class Scope(Participant):
         with showing(self._view):
             return proceed(*args, **kwargs)
 
+    def _begin(self) -> None:
+        if self._recording is not None:
+            self._recording.begin()
+
     def _refreeze(self) -> None:
-        if self._freeze is not None:
-            self._freeze.refreeze()
+        if self._recording is not None:
+            self._recording.freeze.refreeze()
+
+    def _explain(self, error: BaseException) -> None:
+        if self._recording is not None and not lightning_private.is_tuner_exit(error):
+            has_read_flag = bool(self._recording.freeze.readings.ever_misread)
+            explain(error, self._enable_grad, self._recording.stock_mode.has_block, has_read_flag)
+
+    def _warn_of_reading(self, frame: FrameType) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            module = frame.f_globals.get("__name__")
+            warnings.warn_explicit(_FLAG_WARNING, UserWarning, frame.f_code.co_filename, frame.f_lineno, module)
+
+    def _detach_kept(self, should_detach: Callable[[Tensor], bool]) -> None:
+        step = getattr(self.trainer.lightning_module, f"{self._prefix}_step")
+        detach_kept_tensors(self.trainer, step, should_detach)
 
     def _release_graphs(self, loader: int) -> None:
-        if self.stage == "predict" and (stored := lightning_private.stored_predictions(self.loop)[loader]):
+        recording = self._recording
+        if recording is not None and recording.activations.has_acted and recording.stock_mode.has_outside_nodes():
+            # What a step keeps of such activations would hold their graphs, and need more memory than on stock.
+            self._detach_kept(lambda tensor: recording.is_constant_on_stock(tensor) and has_only_our_graph(tensor))
+        if (
+            self.stage == "predict"
+            and self._has_batch_hooks
+            and (stored := lightning_private.stored_predictions(self.loop)[loader])
+        ):
             stored[-1] = without_graph(stored[-1])
         self._graphs.after_batch()
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_inputgrad._evaluation.freezing import lacks_graph
 from lightning_inputgrad._evaluation.mode import remember_modes
+from lightning_inputgrad._evaluation.notes import lacks_graph
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._utils.patching import replaced
 

@@ -1,9 +1,15 @@
-"""Patches of torch that tell a thread's freezes what its program does to parameters, copies and optimizers."""
+"""Patches of torch that tell a thread's freezes what its program does to parameters, copies and optimizers.
 
+Torch has no hooks for these events. The patches last for one evaluation, and other threads get torch's own behaviour.
+"""
+
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial, wraps
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,7 +21,7 @@ from lightning_inputgrad._evaluation.stand_in import MissingGradient
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
 from lightning_inputgrad._utils.graph import wrapping_backward
-from lightning_inputgrad._utils.patching import SharedSetting, is_programs, overridden, replaced
+from lightning_inputgrad._utils.patching import SharedSetting, called_from_user_code, overridden
 
 _FLAG: Any = Tensor.requires_grad
 
@@ -24,7 +30,6 @@ class _Active(threading.local):
     def __init__(self) -> None:
         # Each open `Freeze`, the innermost last.
         self.freezes: list[Any] = []
-        self.is_building_optimizer = False
 
 
 active = _Active()
@@ -32,39 +37,27 @@ active = _Active()
 
 @contextmanager
 def _watching() -> Iterator[None]:
-    """Tell the freezes of a thread what its program does. Other threads have none."""
     with (
         overridden(
-            (Optimizer, "__init__", _watching_flags_in(Optimizer.__init__)),
-            (Optimizer, "add_param_group", _followed_by(Optimizer.add_param_group, _thaw)),
+            (Optimizer, "add_param_group", _followed_by(Optimizer.add_param_group, _note_optimizer)),
             (Optimizer, "zero_grad", _followed_by(Optimizer.zero_grad, _thaw)),
             (nn.Parameter, "__deepcopy__", _followed_by(nn.Parameter.__deepcopy__, _note_copy)),
-            (nn.Parameter, "requires_grad_", _followed_by(nn.Parameter.requires_grad_, _note_call)),
-            (nn.Parameter, "__setattr__", _followed_by(nn.Parameter.__setattr__, _note_assignment)),
+            (nn.Parameter, "__reduce_ex__", _with_users_flag(nn.Parameter.__reduce_ex__)),
+            (nn.Parameter, "requires_grad_", _followed_by(nn.Parameter.requires_grad_, _note_flag)),
+            (nn.Parameter, "requires_grad", _WATCHED_FLAG),
         ),
         register_optimizer_step_pre_hook(_refuse_missing_gradients),
-        wrapping_backward(_marking_missing_gradients),
+        wrapping_backward(_around_backward),
     ):
         yield
 
 
 def _detached_numpy(tensor: Tensor, **options: Any) -> Any:
-    """Code that zeroes an optimizer out of habit does not expect the graph that a thaw gives its results."""
+    """A thaw, or a graph for an activation, reaches results that the program expects to have none."""
     return super(Tensor, tensor.detach() if active.freezes else tensor).numpy(**options)
 
 
-@torch.compiler.disable
-def _read_flag(parameter: nn.Parameter) -> bool:
-    if active.freezes and is_programs(torch_private.caller_past_disable()):
-        with torch_private.without_function_modes():
-            for freeze in active.freezes:
-                freeze.note_reading(parameter, active.is_building_optimizer)
-    return _FLAG.__get__(parameter)
-
-
 WATCHING = SharedSetting(_watching)
-_WATCHED_FLAG = property(_read_flag, _FLAG.__set__)
-WATCHING_FLAGS = SharedSetting(partial(overridden, (nn.Parameter, "requires_grad", _WATCHED_FLAG)))
 DETACHING_NUMPY = SharedSetting(partial(overridden, (Tensor, "numpy", _detached_numpy)))
 
 
@@ -82,17 +75,60 @@ def _followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Calla
     return wrapper
 
 
-@cache
-def _watching_flags_in(build: Callable[..., None]) -> Callable[..., None]:
-    """A ``filter`` or a generator of parameters runs only inside the optimizer's constructor."""
+# --- Flags and copies ---
 
-    @torch.compiler.disable
-    @wraps(build)
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        with WATCHING_FLAGS if active.freezes else nullcontext(), replaced(active, "is_building_optimizer", True):
-            build(*args, **kwargs)
+
+@torch_private.never_compiled_alone
+def _read_flag(parameter: nn.Parameter) -> bool:
+    flag = _FLAG.__get__(parameter)
+    caller = sys._getframe(1)  # noqa: SLF001
+    if active.freezes and called_from_user_code(caller):
+        return _report_reading(parameter, flag, caller)
+    return flag
+
+
+@torch.compiler.disable
+def _report_reading(parameter: nn.Parameter, flag: bool, caller: FrameType) -> bool:
+    with torch_private.without_function_modes():
+        for freeze in reversed(active.freezes):
+            flag = freeze.note_reading(parameter, flag, caller)
+    return flag
+
+
+def is_building_optimizer(frame: FrameType) -> bool:
+    """A ``filter`` or a generator of parameters runs only inside the optimizer's constructor."""
+    return any(
+        outer.f_globals.get("__name__") == Optimizer.__module__
+        and outer.f_code.co_name in ("__init__", "add_param_group")
+        for outer, _ in traceback.walk_stack(frame)
+    )
+
+
+def _note_flag(_: object, parameter: nn.Parameter, requires_grad: bool = True) -> None:
+    active.freezes[-1].note_flag(parameter, requires_grad)
+
+
+_WATCHED_FLAG = property(_read_flag, _followed_by(_FLAG.__set__, _note_flag))
+
+
+def _note_copy(copy: nn.Parameter, parameter: nn.Parameter, memo: dict) -> None:
+    for freeze in active.freezes:
+        freeze.note_copy(parameter, copy)
+
+
+@cache
+def _with_users_flag(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """What is unpickled is out of our sight, so a pickle holds the flag that it would hold without us."""
+
+    @wraps(reduce)
+    def wrapper(parameter: nn.Parameter, protocol: int) -> Any:
+        rebuild, (data, flag, *rest) = reduce(parameter, protocol)
+        return rebuild, (data, flag or any(freeze.is_users_trainable(parameter) for freeze in active.freezes), *rest)
 
     return wrapper
+
+
+# --- Optimizers and backward passes ---
 
 
 def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -104,33 +140,35 @@ def _thaw(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         freeze.thaw(_parameters_of(optimizer))
 
 
-def _note_copy(copy: nn.Parameter, parameter: nn.Parameter, memo: dict) -> None:
+def _note_optimizer(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    _thaw(None, optimizer)
     for freeze in active.freezes:
-        freeze.note_copy(parameter, copy)
-
-
-def _note_call(_: Tensor, parameter: nn.Parameter, requires_grad: bool = True) -> None:
-    active.freezes[-1].note_flag(parameter, requires_grad)
-
-
-def _note_assignment(_: None, parameter: nn.Parameter, name: str, value: Any) -> None:
-    if name == "requires_grad":
-        active.freezes[-1].note_flag(parameter, value)
+        freeze.readings.note_optimizer(optimizer)
 
 
 @torch.compiler.disable
 def _refuse_missing_gradients(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    """Before the optimizer has changed its state. One with a closure may still zero them."""
-    if active.freezes and not any(map(callable, (*args[1:], *kwargs.values()))):
-        with torch_private.without_function_modes():
-            for parameter in _parameters_of(optimizer):
-                if isinstance(parameter.grad, MissingGradient):
-                    parameter.grad.value()
+    """Runs before the optimizer has changed its state."""
+    if not active.freezes:
+        return
+    with torch_private.without_function_modes():
+        for freeze in active.freezes:
+            freeze.readings.check_optimizer(optimizer)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))  # which may still zero the gradients
+        for parameter in () if has_closure else _parameters_of(optimizer):
+            if isinstance(parameter.grad, MissingGradient):
+                parameter.grad.value()
 
 
-def _marking_missing_gradients(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
-    result = run()
-    if backward_pass.fills_grad and not backward_pass.inputs and not torch_private.is_in_backward():
+def _around_backward(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
+    if not active.freezes or torch_private.is_in_backward():
+        return run()
+    for freeze in active.freezes:
+        freeze.readings.check_backward(backward_pass)
+    # We compare the numbers of nodes, and autograd's thread for a GPU would number its new nodes by a count of its own.
+    with torch.autograd.set_multithreading_enabled(False) if backward_pass.create_graph else nullcontext():
+        result = run()
+    if backward_pass.fills_grad and not backward_pass.inputs:
         with torch_private.without_function_modes():
             for freeze in active.freezes:
                 freeze.mark_missing_gradients(backward_pass)

@@ -4,9 +4,11 @@ Each is here because a right result needs it and torch has no public form of it,
 """
 
 import gc
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from operator import attrgetter, methodcaller
 from types import FrameType
@@ -15,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo import eval_frame
+from torch._dynamo.utils import orig_code_map
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
@@ -48,6 +52,10 @@ class past_fabrics_guard:
             module._in_fabric_backward = False
 
 
+# The class through which every scripted or traced module is saved. Torch 2.16 has none.
+ScriptModule: Any = getattr(torch._C, "ScriptModule", None)
+
+
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The direct children by name. Writing here avoids Fabric's redirection of ``setattr``."""
     return module._modules if isinstance(module._modules, dict) else {}  # a scripted module has its own kind
@@ -64,6 +72,51 @@ def contents_of(modules: list[nn.Module]) -> tuple[list[nn.Module], list[Tensor]
                 seen.add(id(child))
                 found.append(child)
     return found, [parameter for parameter in parameters if parameter is not None]
+
+
+def own_parameters(layer: nn.Module) -> Iterable[Tensor]:
+    """Those that the layer itself computes with. No hook sees the layers inside a compiled or a scripted one."""
+    is_opaque = not isinstance(layer._modules, dict) or COMPILED_CHILD in layer._modules
+    if is_opaque or layer._compiled_call_impl is not None:
+        return layer.parameters()
+    return [parameter for parameter in layer._parameters.values() if parameter is not None]
+
+
+def backward_hook_tables(modules: list[nn.Module]) -> list[dict]:
+    """The mutable tables of these modules, and the global ones, that hold a backward hook."""
+    tables = [nn.modules.module._global_backward_hooks, nn.modules.module._global_backward_pre_hooks]
+    for module in modules:
+        tables += module._backward_hooks, module._backward_pre_hooks
+    return [table for table in tables if table]
+
+
+# Torch warns that a compiled module runs global hooks once more for its wrapper, which is just what ours needs.
+_NO_HOOK_WARNING = (
+    "ignore",
+    re.compile(r"Using `torch.compile\(module\)` when there are global hooks"),
+    Warning,
+    None,
+    0,
+)
+
+
+@contextmanager
+def first_forward_hook(hook: Callable[..., Any]) -> Iterator[None]:
+    """Run ``hook`` after each module's ``forward``, before all other hooks.
+
+    The public way gives it a new key each time, for which the compiler would compile again, and puts it last.
+    """
+    hooks: Any = nn.modules.module._global_forward_hooks
+    filters: Any = warnings.filters
+    try:
+        hooks[-1] = hook
+        hooks.move_to_end(-1, last=False)
+        filters.insert(0, _NO_HOOK_WARNING)  # `filterwarnings` would make each "once" warning show again
+        yield
+    finally:
+        hooks.pop(-1, None)
+        with suppress(ValueError):
+            filters.remove(_NO_HOOK_WARNING)
 
 
 def running_statistics(module: nn.Module) -> dict[str, Tensor]:
@@ -223,6 +276,20 @@ def caller_past_disable() -> FrameType:
     """The frame that has called the function that asks, which ``torch.compiler.disable`` has wrapped."""
     frame = sys._getframe(2)
     return frame.f_back if frame.f_back and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" else frame
+
+
+def never_compiled_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler may trace ``function`` as part of its caller, but leaves a call from eager code alone.
+
+    ``torch.compiler.disable`` would break the caller's graph, and add microseconds to each call.
+    """
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def is_compiled(frame: FrameType) -> bool:
+    """Whether the frame runs bytecode that the compiler has rewritten."""
+    return frame.f_code in orig_code_map
 
 
 # Where a grad mode that decorates a function is entered.

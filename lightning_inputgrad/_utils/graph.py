@@ -83,14 +83,17 @@ _WRAPPED_BACKWARD = SharedSetting(partial(torch_private.around_backward, _run_wr
 
 def nodes_behind(*tensors: Tensor) -> Iterator[Any]:
     """Each node that a backward pass from ``tensors`` could reach."""
-    return _nodes_from([tensor.grad_fn for tensor in tensors])
+    return walk_graph([tensor.grad_fn for tensor in tensors])
 
 
-def _nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
-    seen = {None, *roots}
-    found: list[Any] = [node for node in seen if node is not None]
+def walk_graph(roots: Iterable[Any], stops_at: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """Each node at or behind ``roots``, once. The walk yields a node at which it ``stops_at``, but not its children."""
+    found = [node for node in dict.fromkeys(roots) if node is not None]
+    seen = {None, *found}
     for node in found:  # grows as we go
         yield node
+        if stops_at is not None and stops_at(node):
+            continue
         for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
@@ -122,7 +125,7 @@ def spare_hooks_behind(nodes: Iterable[Any]) -> None:
 
     Our nodes visit parameters that get no gradient, for DDP's sake. Without us their hooks would not run at all.
     """
-    for node in _nodes_from(nodes):
+    for node in walk_graph(nodes):
         hooks = torch_private.hooks_of(node.variable) if type(node) is torch_private.LeafNode else {}
         for key, hook in list(hooks.items()):
             if not isinstance(hook, _SkippingNone):

@@ -16,6 +16,7 @@ _LIBRARIES = (
     "lightning_fabric.",
     "lightning_inputgrad.",
 )
+_NOTE_PREFIX = "lightning_inputgrad: "
 # The functions that read and write a flag.
 Switch = tuple[Callable[[], bool], Callable[[bool], object]]
 
@@ -120,19 +121,23 @@ class SharedSetting:
                 self._active.__exit__(None, None, None)
 
 
-def is_programs(frame: FrameType) -> bool:
+def called_from_user_code(frame: FrameType) -> bool:
     """Whether a call of a patched method comes from the user's program."""
     module = frame.f_globals.get("__name__") or "torch."  # the compiler generates code that has no module
     return not module.startswith(_LIBRARIES)
 
 
-def add_note(error: BaseException, note: str) -> None:
-    """Add a hint to an exception without changing its type."""
-    if sys.version_info >= (3, 11):
-        if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
-    elif note not in str(error):
-        error.args = (f"{error}\n{note}",)
+def add_note(error: BaseException, hint: str) -> None:
+    """Add a hint to an error without changing its type. All our hints share one note."""
+    notes = getattr(error, "__notes__", [])
+    if not isinstance(error, Exception) or any(hint in text for text in (str(error), *notes)):
+        return
+    if sys.version_info < (3, 11):
+        error.args = (f"{error}\n{_NOTE_PREFIX}{hint}",)
+    elif notes and notes[-1].startswith(_NOTE_PREFIX):
+        notes[-1] += f" {hint}"
+    else:
+        error.add_note(_NOTE_PREFIX + hint)
 
 
 def publish(module: str, *result_types: str) -> None:

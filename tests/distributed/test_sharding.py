@@ -155,3 +155,11 @@ def _written_predictions(rank):
 
 def test_prediction_writer_is_told_the_indices():
     assert on_ranks(_written_predictions, 2) == [[[[0, 2, 4], [6]]] * 2, [[[1, 3, 5]]] * 2]
+
+
+def _expects_equal_shards(rank):
+    ddp_trainer().test(module(pl, step=lambda self, x: x.reshape(2)), DataLoader(SAMPLES, 2), verbose=False)
+
+
+def test_any_error_on_uneven_shards_names_the_option():
+    assert all("exact_sharding=False" in error.trace for error in attempt(_expects_equal_shards, 2))

@@ -172,14 +172,15 @@ def curvature_after_unrelated_nodes(self, x):
         return derivative(derivative(self.net(x.requires_grad_()), x) * x, x)
 
 
-def turned_on_twice(self, x):
-    torch.set_grad_enabled(True)
+def turned_on_in_each_batch(self, x):
     torch.set_grad_enabled(True)
     return both_sides(inside(torch.enable_grad))(self, x)
 
 
 @ACCELERATORS
-@pytest.mark.parametrize("step", [helper_with_a_block, unrolled, curvature_after_unrelated_nodes, turned_on_twice])
+@pytest.mark.parametrize(
+    "step", [helper_with_a_block, unrolled, curvature_after_unrelated_nodes, turned_on_in_each_batch]
+)
 def test_one_meaning_is_that_of_plain_torch(step, accelerator):
     # In a thread of its own, which numbers its nodes from 0 as that of a GPU does.
     with ThreadPoolExecutor(1) as pool:

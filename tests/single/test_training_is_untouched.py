@@ -65,7 +65,7 @@ def test_training_is_bit_identical_with_validation_inside_accumulation(pl, keep_
     trainer(pl, max_epochs=2, accumulate_grad_batches=3, limit_val_batches=0).fit(plain, loader(12, shuffle=True))
     validated = module(pl, two_layers(), attack)
     options = {"max_epochs": 2, "accumulate_grad_batches": 3, "val_check_interval": 2}
-    trainer(pl, InputGradCallback(keep_trainable=keep_trainable), **options).fit(
+    trainer(pl, InputGradCallback(keep_trainable=keep_trainable, seed=0), **options).fit(
         validated, loader(12, shuffle=True), loader()
     )
     assert torch.equal(weights(validated), weights(plain))
