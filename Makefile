@@ -5,7 +5,7 @@ PYTEST = -m pytest -n 2 $(ARGS)
 # Keeps freed memory in the process. Otherwise page faults decide the timings.
 ALLOCATOR = MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test lint smoke benchmark test-simulated-gpu test-oldest-lightning test-oldest test-newest test-without-lightning
+.PHONY: demo test lint smoke benchmark gpu-report test-simulated-gpu test-oldest-lightning test-oldest test-newest test-without-lightning
 
 demo: .venv/ready
 	.venv/bin/python examples/burgers_pinn.py $(ARGS)
@@ -26,9 +26,13 @@ lint: .venv/ready
 smoke: .venv/ready
 	.venv/bin/python -m tests.smoke $(ARGS)
 
-BENCHMARKS ?= small_networks engines corrected_functions applications peers evaluation many_ranks process_map
+BENCHMARKS ?= networks small_networks engines corrected_functions applications peers gpu_model evaluation many_ranks process_map
 benchmark: .venv/ready
 	set -e; for name in $(BENCHMARKS); do $(ALLOCATOR) .venv/bin/python benchmarks/$$name.py $(ARGS); done
+
+# Installs nothing, so it works without a network. `make gpu-report ARGS=--simulate` rehearses it without a GPU.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 test-oldest-lightning: .venv-oldest-lightning/ready
 	PYTHONPATH=$(CURDIR)/.venv-oldest-lightning .venv/bin/python $(PYTEST)

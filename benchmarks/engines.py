@@ -50,7 +50,7 @@ def sizes() -> dict[str, Problem]:
 
 
 def close_calls() -> dict[str, Problem]:
-    """The kernel has neither ELU nor layer norm."""
+    """Few points, first derivatives, and layers that are too wide for the kernel."""
     shapes = [(20, 256), (20, 16384), (64, 256), (64, 1024), (64, 16384), (512, 256)]
     problems = {}
     with_elu = [Size(2, width, 4, points, nn.ELU) for width, points in shapes]
@@ -63,15 +63,14 @@ def close_calls() -> dict[str, Problem]:
 
 
 def time_fusing(rounds: int) -> None:
-    """The kernel does not have layer norm, so this model is replayed."""
-    net, x = Size(3, 64, 4, 8192).build(trainable=True)
-    net.insert(1, nn.LayerNorm(64))
+    """These layers are too wide for the kernel, so they are replayed."""
+    net, x = Size(3, 320, 4, 4096).build(trainable=True)
     runs = {fused: partial(step, partial(ops.laplacian, fused=fused), net, x) for fused in (False, True)}
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         began = time.perf_counter()
         runs[True]()
         seconds, gain = time.perf_counter() - began, ratio(*interleaved(runs, rounds).values())
-    print(f"\n`fused=True` makes training with layer norm {gain:.2f}x as fast, after compiling for {seconds:.0f} s.")
+    print(f"\n`fused=True` makes a replayed training step {gain:.2f}x as fast, after compiling for {seconds:.0f} s.")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from pytorch_lightning import LightningModule, Trainer
+from torchmetrics import MetricCollection
 
 from lightning_inputgrad._callback import AnyCallback
 from lightning_inputgrad._upstream import torchmetrics_private
@@ -14,10 +15,11 @@ from lightning_inputgrad.metrics._drawing import new_figure
 
 
 class PlotCallback(AnyCallback):
-    """After a validation or a test, plots and resets each ``ResidualMap`` and ``Parity`` that the model has updated.
+    """After a validation or a test, plots and resets each ``ResidualMap`` and ``Parity`` that it has updated.
 
-    A figure has the name of its metric's attribute, and shows the data of all ranks. It goes to TensorBoard, Weights &
-    Biases and MLflow. Without one of those, it becomes a PNG file in ``plots/`` under ``trainer.log_dir``.
+    A figure has the name of its metric's attribute as its title, and shows the data of all ranks. It goes to
+    TensorBoard, Weights & Biases and MLflow. Without one of those, it becomes a PNG file in ``plots/`` under
+    ``trainer.log_dir``.
 
     Args:
         every_n_epochs: How often to plot during ``fit``.
@@ -32,12 +34,15 @@ class PlotCallback(AnyCallback):
             raise ValueError(f"Expected `every_n_epochs` to be a positive integer, but got {every_n_epochs!r}.")
         new_figure()  # if matplotlib is missing, say so now
         self.every_n_epochs = every_n_epochs
-        # By name, the figures of this evaluation, and the number of updates that each shows.
+        # By name: the figures of this evaluation, each metric's updates when we last looked, and those that grew.
         self._figures: dict[str, Any] = {}
-        self._updates: dict[str, int] = {}
+        self._updates: dict[str, Any] = {}
+        self._updated: set[str] = set()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._figures, self._updates = {}, {}
+        self._figures = {}
+        self._updates = {name: _state_of(metric) for name, metric in _plotted(pl_module).items()}
+        self._updated = set()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The model's own hook comes next, and may reset the metrics.
@@ -46,30 +51,52 @@ class PlotCallback(AnyCallback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Or it has updated them.
         self._draw(trainer, pl_module)
-        for metric in _plotted(pl_module).values():
-            metric.reset()
-        figures, self._figures = self._figures, {}
+        for name, metric in _plotted(pl_module).items():
+            if name in self._updated:
+                metric.reset()
+        figures = self._figures
+        self._figures = {}
+        self._updates = {}
         if figures:
             _publish(trainer, figures)
 
-    on_test_start, on_test_epoch_end, on_test_end = on_validation_start, on_validation_epoch_end, on_validation_end
+    on_test_start = on_validation_start
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
 
     def _draw(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_skipped = trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs != 0
-        if is_skipped or trainer.sanity_checking or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
+        draws = not (is_skipped or trainer.sanity_checking or trainer.fast_dev_run)  # type: ignore[attr-defined]
         for name, metric in _plotted(pl_module).items():
-            is_new = metric.update_count not in (0, self._updates.get(name))
-            self._updates[name] = metric.update_count
-            if trainer.strategy.reduce_boolean_decision(is_new, all=False):
+            is_new = metric.update_called and _state_of(metric) is not self._updates.get(name)
+            self._updates[name] = _state_of(metric)
+            if not trainer.strategy.reduce_boolean_decision(is_new, all=False):
+                continue
+            self._updated.add(name)
+            if draws:
                 # A rank without new updates would answer from its cache while the others wait for it.
                 torchmetrics_private.set_computed(metric, None)
                 metric.compute()
-                self._figures[name] = metric.plot()[0] if trainer.is_global_zero else None
+                self._updates[name] = _state_of(metric)
+            if draws and trainer.is_global_zero:
+                self._figures[name] = metric.plot()[0]
+                self._figures[name].suptitle(name, parse_math=False)
+            elif draws:
+                self._figures[name] = None
+
+
+def _state_of(metric: ResidualMap | Parity) -> object:
+    """An object that each update replaces. A count would miss a reset that is followed by as many updates."""
+    return metric.rows
 
 
 def _plotted(model: LightningModule) -> dict[str, ResidualMap | Parity]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, (ResidualMap, Parity))}
+    modules = list(model.named_modules())
+    for _, module in modules:
+        if isinstance(module, MetricCollection):
+            # A collection updates only one of its metrics that have equal states. This call tells the others.
+            module.values(copy_state=False)
+    return {name: module for name, module in modules if isinstance(module, (ResidualMap, Parity))}
 
 
 def _publish(trainer: Trainer, figures: dict[str, Any]) -> None:

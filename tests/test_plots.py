@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
+from torchmetrics import MetricCollection
 
 from lightning_inputgrad import InputGradCallback, PlotCallback
 from lightning_inputgrad.metrics import Parity, ResidualMap
@@ -197,3 +199,43 @@ def test_on_a_gpu():
         there, here = filled(kind(keep=20).cuda(), x.cuda(), 2 * x.cuda(), size=50), filled(kind(keep=20), x, 2 * x)
         assert_close(there.compute(), here.compute(), check_device=False)
         assert_close(drawn(there), drawn(here))
+
+
+def test_a_metric_of_training_is_left_alone():
+    def training_step(self, x, _):
+        self.seen.update(x + 2, x)
+        return self.net(x).sum()
+
+    errors = []
+    hooks = {"on_train_epoch_end": lambda self: errors.append(self.seen.compute()["mae"].item())}
+    model = module(pytorch_lightning, training_step=training_step, **hooks)
+    model.seen = Parity()
+    trainer(pytorch_lightning, InputGradCallback(), PlotCallback(), max_epochs=2).fit(model, loader(4), loader(5))
+    assert errors == pytest.approx([2, 2])
+    assert pictures() == []
+
+
+def test_the_metrics_of_a_collection_are_plotted_and_reset():
+    model = module(pytorch_lightning, step=lambda self, x: self.both.update(x + 1, x))
+    model.both = MetricCollection({"first": Parity(), "second": Parity()})
+    for _ in range(2):
+        trainer(pytorch_lightning, InputGradCallback(), PlotCallback()).test(model, loader(), verbose=False)
+        assert pictures() == [f"plots/both.{name}-test-step=0.png" for name in ("first", "second")]
+        assert [metric.update_count for metric in model.both.values()] == [0, 0]
+        shutil.rmtree("plots")
+
+
+def test_a_picture_has_its_name_as_its_title_and_the_names_on_its_axes(monkeypatch):
+    figures = {}
+    monkeypatch.setattr("lightning_inputgrad._plots._publish", lambda _, drawn: figures.update(drawn))
+    model = module(pytorch_lightning, step=lambda self, x: self.where.update(x, x[:, 0]))
+    model.where = ResidualMap(names="xt")
+    trainer(pytorch_lightning, InputGradCallback(), PlotCallback()).test(model, loader(), verbose=False)
+    axes = figures["where"].axes[0]
+    assert (figures["where"].texts[0].get_text(), axes.get_xlabel(), axes.get_ylabel()) == ("where", "x", "t")
+
+
+def test_small_residuals_in_one_dimension_keep_their_heights():
+    x = torch.linspace(0, 1, 200)
+    residual = 10 ** (9 * x - 9)
+    assert_close(drawn(filled(ResidualMap(), x, residual))[:, 1], residual.double().numpy(), atol=0, rtol=1e-4)

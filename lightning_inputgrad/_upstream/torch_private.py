@@ -74,6 +74,10 @@ def contents_of(modules: list[nn.Module]) -> tuple[list[nn.Module], list[Tensor]
     return found, [parameter for parameter in parameters if parameter is not None]
 
 
+def has_forward_hooks(modules: list[nn.Module]) -> bool:
+    return any(module._forward_hooks for module in modules)
+
+
 def own_parameters(layer: nn.Module) -> Iterable[Tensor]:
     """Those that the layer itself computes with. No hook sees the layers inside a compiled or a scripted one."""
     is_opaque = not isinstance(layer._modules, dict) or COMPILED_CHILD in layer._modules
@@ -363,6 +367,33 @@ def swap_function_mode(kind: type, mode: TorchFunctionMode | None) -> Any:
     return previous
 
 
+class ThreadState(NamedTuple):
+    """What the operators change in torch while they run, and what an interrupt can leave changed."""
+
+    function_modes: int
+    dispatch_modes: int
+    grad_mode: bool
+    allows_saved_tensor_hooks: bool
+    stance: Any
+
+    @classmethod
+    def now(cls) -> "ThreadState":
+        hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+        modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        return cls(*modes, torch.is_grad_enabled(), hooks, getattr(eval_frame, "_stance", None))
+
+    def restore(self) -> None:
+        while torch._C._len_torch_function_stack() > self.function_modes:
+            torch._C._pop_torch_function_stack()
+        while torch._C._len_torch_dispatch_stack() > self.dispatch_modes:
+            _python_dispatch._pop_mode()
+        torch.set_grad_enabled(self.grad_mode)
+        if self.allows_saved_tensor_hooks:
+            torch._C._autograd._saved_tensors_hooks_enable()
+        if self.stance is not None:
+            eval_frame._stance = self.stance
+
+
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
@@ -396,10 +427,31 @@ class DataLessTensor(PlainResultTensor):
     def __new__(cls, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Self:
         return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
 
-    @classmethod
-    def requiring_grad(cls, shape: Any, dtype: torch.dtype) -> Self:
-        """A contiguous one on the CPU."""
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU, requires_grad=True)
+
+# Code that reads a tensor's memory past the dispatcher, as DLPack does, would crash on a null pointer (from torch 2.4).
+_forbid_data_access = getattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda tensor: None)
+
+
+def data_less_plain_tensor(
+    kind: type[DataLessTensor], shape: Any, strides: Any, offset: int, dtype: Any, device: Any, requires_grad: bool
+) -> Tensor:
+    """Its ``type`` is ``Tensor``, on which programs branch. It can be used only under a dispatch mode."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, None, dtype, torch.strided, device, False, requires_grad
+    )
+    tensor.__class__ = Tensor
+    _forbid_data_access(tensor)
+    return tensor
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def has_foreign_function_mode() -> bool:
+    """Whether a mode of the user's may change what torch's functions do, and differently in each call."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(not type(mode).__module__.startswith(("torch.", "lightning_inputgrad.")) for mode in modes)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from enum import Enum
 from functools import cache
 from types import MappingProxyType, MemberDescriptorType, ModuleType
@@ -17,6 +17,25 @@ _ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type
 _OPAQUE: tuple[type, ...] = (Tensor, *_ATOMS, type, Enum, ModuleType, nn.Module, Dataset)
 _DICTS = (dict, MappingProxyType)
 _SEQUENCES = (list, tuple, deque)
+
+
+class Recent:
+    """A cache that keeps the ``size`` entries that were used last. Unlike ``lru_cache``, it can belong to an object."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        # Each step is atomic, so threads can at worst make an entry twice.
+        value = self._entries.pop(key, self)
+        self._entries[key] = value = make() if value is self else value
+        if len(self._entries) > self._size:
+            self._entries.pop(next(iter(self._entries.copy())), None)
+        return value
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def walk(data: Any, with_atoms: bool = False) -> Iterator[tuple[Any, Any]]:

@@ -77,9 +77,9 @@ class switched:
 
     def __init__(self, *changes: tuple[Switch, bool]) -> None:
         self._changes = changes
+        self._flipped: list[tuple[Callable[[bool], object], bool]] = []
 
     def __enter__(self) -> None:
-        self._flipped = []
         for (read, write), is_on in self._changes:
             if read() != is_on:
                 self._flipped.append((write, not is_on))
@@ -105,20 +105,35 @@ class SharedSetting:
     """A process-wide setting that lasts from the first entry to the last exit, in whichever threads those happen."""
 
     def __init__(self, setting: Callable[[], AbstractContextManager]) -> None:
-        self._setting, self._lock, self._users = setting, threading.Lock(), 0
+        self._setting = setting
+        self._lock = threading.Lock()
+        # The thread of each entry that is open.
+        self._users: list[int] = []
+        self._active: AbstractContextManager | None = None
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
                 self._active = self._setting()
                 self._active.__enter__()
-            self._users += 1
+            self._users.append(threading.get_ident())
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._active.__exit__(None, None, None)
+            thread = threading.get_ident()
+            self._users.remove(thread if thread in self._users else self._users[-1])
+            self._end_if_unused()
+
+    def leave(self) -> None:
+        """End all entries of this thread, whose exits an interrupt has skipped."""
+        with self._lock:
+            self._users = [thread for thread in self._users if thread != threading.get_ident()]
+            self._end_if_unused()
+
+    def _end_if_unused(self) -> None:
+        if not self._users and self._active is not None:
+            self._active.__exit__(None, None, None)
+            self._active = None
 
 
 def called_from_user_code(frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """The pictures of ``ResidualMap`` and ``Parity``. Only these need matplotlib."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ def new_figure() -> Any:
     return Figure(figsize=(6, 4.5), layout="constrained")
 
 
-def draw_residuals(points: np.ndarray, sizes: np.ndarray, worst: np.ndarray, worst_sizes: np.ndarray, axes: Any) -> Any:
+def draw_residuals(
+    points: np.ndarray, sizes: np.ndarray, worst: np.ndarray, worst_sizes: np.ndarray, names: Sequence[str], axes: Any
+) -> Any:
     """``points`` and ``worst`` are ``(N, D)``. The ``sizes`` are the magnitudes of their residuals."""
     axes = new_figure().subplots() if axes is None else axes
     is_finite, is_worst_finite = np.isfinite(sizes), np.isfinite(worst_sizes)
@@ -32,19 +35,21 @@ def draw_residuals(points: np.ndarray, sizes: np.ndarray, worst: np.ndarray, wor
         colours = {"c": sizes.clip(smallest), "norm": "log", "vmin": smallest, "vmax": largest}
         dots = axes.scatter(points[:, first], points[:, others[0]], _dot_size(points), **colours, **_DOTS)
         axes.figure.colorbar(dots, ax=axes, label="|residual|")
-        axes.set_ylabel(f"column {others[0]}")
+        axes.set_ylabel(names[others[0]])
         heights = worst[:, others[0]]
     else:
+        # A logarithmic axis has no place for zero, so zeros stand at the least of the other heights.
+        smallest = sizes[sizes > 0].min(initial=largest)
         axes.scatter(points[:, first], sizes.clip(smallest), _dot_size(points), **_DOTS)
         axes.set(yscale="log", ylabel="|residual|")
-        heights = np.where(is_worst_finite, worst_sizes.clip(smallest), 2 * largest)
+        heights = np.where(is_worst_finite, np.where(worst_sizes > 0, worst_sizes, smallest), 2 * largest)
     marks = {"worst": (is_worst_finite, {"facecolors": "none"}), "not finite": (~is_worst_finite, {"marker": "x"})}
     for label, (is_marked, style) in marks.items():
         if is_marked.any():
             axes.scatter(worst[is_marked, first], heights[is_marked], 60, color="red", label=label, **style)
     if len(worst):
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, borderaxespad=0)
-    axes.set_xlabel(f"column {first}")
+    axes.set_xlabel(names[first])
     return axes
 
 

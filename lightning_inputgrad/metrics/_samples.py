@@ -85,6 +85,7 @@ class ResidualMap(_Sampling):
     Args:
         worst: How many points ``compute()`` returns, and ``plot()`` marks.
         keep: How many points ``plot()`` draws at most.
+        names: A letter or a word for each column of the points, such as ``"xt"``. They label the axes.
 
     Example:
         >>> metric = ResidualMap(worst=2)
@@ -94,10 +95,17 @@ class ResidualMap(_Sampling):
     """
 
     components: Tensor
+    # Pickles of earlier releases lack it.
+    names: tuple[str, ...] | None = None
 
-    def __init__(self, worst: int = 10, keep: int = 20_000, **kwargs: Any) -> None:
+    def __init__(
+        self, worst: int = 10, keep: int = 20_000, names: str | Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(keep, **kwargs)
         self.worst = _checked_count("worst", worst)
+        if names is not None and not (isinstance(names, Sequence) and all(isinstance(name, str) for name in names)):
+            raise TypeError(f"Expected `names` to be letters or words, such as 'xt', but got {names!r}.")
+        self.names = None if names is None else tuple(names)
         self._add_total("components", "max")
         self._shapes: tuple[int, int] | None = None
 
@@ -120,6 +128,8 @@ class ResidualMap(_Sampling):
         values = magnitudes_of(residual) if residual.is_complex() else widened(residual)
         columns, values = widened(points).reshape(leading.numel(), -1), values.reshape(leading.numel(), -1)
         shapes = columns.shape[1], values.shape[1]
+        if self.names is not None and len(self.names) != shapes[0]:
+            raise ValueError(f"Expected one of the `names` for each of {shapes[0]} columns, but got {self.names}.")
         if self._shapes not in (None, shapes):
             raise ValueError(f"Expected {self._shapes} columns of `points` and `residual` as before, but got {shapes}.")
         self._shapes, self.components = shapes, self.components.new_full((), values.shape[1])
@@ -136,7 +146,8 @@ class ResidualMap(_Sampling):
         """Draw the residual over the first two columns that vary. Returns the figure and the axes."""
         self.compute()
         points, sizes, worst, worst_sizes = (values.numpy(force=True) for values in self._drawn)
-        ax = draw_residuals(points, sizes, worst, worst_sizes, ax)
+        names = self.names or [f"column {column}" for column in range(points.shape[1])]
+        ax = draw_residuals(points, sizes, worst, worst_sizes, names, ax)
         return ax.figure, ax
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,17 +2,30 @@
 
 ``fn`` maps points ``(..., D)`` to ``(..., C)``, each point on its own. It may return complex numbers. A result carries
 a graph if ``x`` or something that ``fn`` uses requires grad, unless ``create_graph=False``. On many points, derivatives
-are carried forward through ``fn`` by Taylor-mode differentiation, in small chunks. Set the logger
-``lightning_inputgrad.ops`` to ``DEBUG`` to see why a call took autograd instead.
+are carried forward through ``fn`` by Taylor-mode differentiation, in small chunks. ``explain`` tells
+which engine runs, and why.
 """
 
 from lightning_inputgrad._utils.patching import publish
 from lightning_inputgrad.ops._check import Finding as Finding
 from lightning_inputgrad.ops._check import check
+from lightning_inputgrad.ops._explain import Explanation as Explanation
+from lightning_inputgrad.ops._explain import explain
 from lightning_inputgrad.ops._grad import grad
 from lightning_inputgrad.ops._operators import Derivatives as Derivatives
 from lightning_inputgrad.ops._operators import derivatives, divergence, hessian, jacobian, laplacian, partials
 from lightning_inputgrad.ops._taylor import taylor
 
-__all__ = ["check", "derivatives", "divergence", "grad", "hessian", "jacobian", "laplacian", "partials", "taylor"]
-publish(__name__, "Derivatives", "Finding")
+__all__ = [
+    "check",
+    "derivatives",
+    "divergence",
+    "explain",
+    "grad",
+    "hessian",
+    "jacobian",
+    "laplacian",
+    "partials",
+    "taylor",
+]
+publish(__name__, "Derivatives", "Explanation", "Finding")

@@ -1,19 +1,24 @@
 """``check``: whether the derivatives that autograd gives for a function can be trusted."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations_with_replacement, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import Indices, Names, check_function, parse_wanted_or_order
-from lightning_inputgrad.ops._dispatch import MATH_ATTENTION, UNCOMPILED, Function
+from lightning_inputgrad.ops._dispatch import Function
 from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._points import Inputs, Points
-from lightning_inputgrad.ops._probe import Probe, Unchanged
+from lightning_inputgrad.ops._probe import Probe
 from lightning_inputgrad.ops._protocol import Index
+from lightning_inputgrad.ops._reverse.structures import checked_batch, energies, numbers_of_atoms
+from lightning_inputgrad.ops._surroundings import MATH_ATTENTION, UNCOMPILED, public_operator, refuse_capture
+from lightning_inputgrad.ops._unchanged import Unchanged
 
 # These keep a check near a second.
 _POINTS_SCANNED, _POINTS_DIFFERENCED, _MOST_DERIVATIVES = 8192, 256, 32
@@ -48,13 +53,14 @@ class Finding(NamedTuple):
         return _SENTENCES[self.kind].format(what=what, point=self.point)
 
 
-@torch.compiler.disable
+@public_operator
 def check(
     fn: Function,
     x: Inputs,
     wanted: int | Iterable[Sequence[int | str]] = 2,
     names: Names = None,
     *,
+    batch: Tensor | None = None,
     point_dims: int = 1,
 ) -> list[Finding]:
     """Look for the mistakes that give wrong derivatives without an error. It leaves model and generators as they are.
@@ -65,6 +71,8 @@ def check(
         wanted: The derivatives that you use, as for ``partials``, or an int for all up to that order. Those that lead
             up to them are checked too.
         names: A letter or a word for each column of ``x``.
+        batch: As for ``hessian``, the structure of each atom. Then ``x`` is ``(atoms, D)``, ``fn`` returns one number
+            for each structure, and the ``point`` of a finding is a structure.
         point_dims: How many trailing axes of ``x`` make one point.
 
     Returns:
@@ -83,9 +91,42 @@ def check(
     named = parse_wanted_or_order(entries, names, points.width)
     indices = _some_up_to(named, points.width) if isinstance(named, int) else named
     given = dict(zip(indices, entries, strict=True)) if isinstance(entries, list) else {}
-    with torch.inference_mode(False), UNCOMPILED, MATH_ATTENTION, Unchanged(fn, points.tensors[0].device) as state:
-        findings = list(_findings(Probe(fn, points, state), indices))
-    return [finding._replace(derivative=_spelled(finding.derivative, given, names)) for finding in findings]
+    device = points.tensors[0].device
+    refuse_capture("`check`", device)
+    with torch.inference_mode(False), UNCOMPILED, MATH_ATTENTION, Unchanged(fn, device) as state:
+        if batch is None:
+            findings = _findings(Probe(fn, points, state), indices, is_sampled=isinstance(named, int) and named > 0)
+        elif point_dims == 1:
+            findings = _findings_of_structures(fn, points.tensors[0], checked_batch(batch, x), state, indices)
+        else:
+            raise ValueError(f"Expected no `point_dims` with `batch`, but got {point_dims!r}.")
+        return [finding._replace(derivative=_spelled(finding.derivative, given, names)) for finding in findings]
+
+
+def _findings_of_structures(
+    fn: Function, x: Tensor, batch: Tensor, state: Unchanged, wanted: Indices
+) -> Iterator[Finding]:
+    """Each structure becomes one point, with the coordinates of all its atoms as columns."""
+    sizes = batch.bincount()
+    numbers = numbers_of_atoms(batch, sizes)
+    width = x.shape[1]
+    # A structure that lacks an atom holds a copy of another one in its place, which `fn` never sees.
+    padded = x.detach()[torch.arange(len(sizes) * int(sizes.max()), device=x.device) % len(x)].view(
+        len(sizes), -1, width
+    )
+    padded[batch, numbers] = x.detach()
+    probe = Probe(
+        lambda rows: energies(batch, fn, rows[batch, numbers])[: len(sizes)], Points(padded, 2), state, is_whole=True
+    )
+    # The first atoms are those that most structures have.
+    atoms = range(min(padded.shape[1], max(_MOST_DERIVATIVES // len(wanted), 1)))
+    indices = tuple(tuple(atom * width + axis for axis in index) for atom in atoms for index in wanted)
+    found = defaultdict(list)
+    for kind, index, point in _findings(probe, indices, is_sampled=True):
+        found[kind, index and tuple(column % width for column in index)].append(point)
+    for (kind, index), points in found.items():
+        if kind != "zero" or len(points) == len(atoms):
+            yield Finding(kind, index, points[0])
 
 
 def _some_up_to(order: int, width: int) -> Indices:
@@ -109,12 +150,17 @@ def _spelled(index: Index | None, given: dict[Index, Any], names: Names) -> Any:
     return "".join(words) if uses_strings and max(map(len, names)) == 1 else words
 
 
-def _findings(whole: Probe, wanted: Indices) -> Iterator[Finding]:
+def _findings(whole: Probe, wanted: Indices, is_sampled: bool) -> Iterator[Finding]:
+    """If ``wanted`` is only a sample of the derivatives, the columns that it lacks are screened too."""
     probe = whole.sample(_POINTS_DIFFERENCED)
+    probe.warm_up()
     if probe.is_random():
         yield Finding("random")
         return
-    indices, scanned = closure(wanted), whole.sample(_POINTS_SCANNED, with_extremes=True)
+    indices = closure(wanted)
+    if is_sampled and sum(len(index) == 1 for index in indices) < probe.x.shape[1]:
+        indices = closure((*wanted, *((column,) for column in probe.suspects())))
+    scanned = whole.sample(_POINTS_SCANNED, with_extremes=True)
     derivatives = scanned.partials(scanned.x, indices)
     for index, values in derivatives.items():
         if (is_bad := ~values.isfinite().all(1)).any():

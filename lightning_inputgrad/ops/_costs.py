@@ -3,19 +3,18 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from lightning_inputgrad.ops import _accelerator_costs
 from lightning_inputgrad.ops._arguments import Indices
-from lightning_inputgrad.ops._forward.kernel import trace
 from lightning_inputgrad.ops._forward.program import Program
+from lightning_inputgrad.ops._forward.replay import chunks_of
 from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._reverse.autograd import backward_passes
 
 HIGHEST_FORWARD_ORDER = 4
-# Wider layers belong to torch's own products, whose blocks fit the caches of each CPU.
-_WIDEST_IN_KERNEL = 256
 
 
 class _Prices(NamedTuple):
-    """What an engine pays, in multiply-adds of a matrix product. ``benchmarks/engines.py`` checks the choices."""
+    """What an engine pays on a CPU, in multiply-adds. ``benchmarks/engines.py`` times the close calls."""
 
     # For each number that a step writes, in each pass or stream.
     entry: float
@@ -27,10 +26,12 @@ class _Prices(NamedTuple):
     weight_in_pass: float = 0
 
 
-_AUTOGRAD = _Prices(40, 800_000, 550_000, weight_in_pass=14)
-_KERNEL = _Prices(12, 1_100_000, 20_000, weight=100)
-_TRACED_REPLAY = _Prices(40, 3_800_000, 25_000, weight=15)
-_TAPED_REPLAY = _Prices(40, 8_000_000, 30_000, weight=45)
+_AUTOGRAD = _Prices(entry=40, step=800_000, step_in_pass=550_000, weight_in_pass=14)
+_KERNEL = _Prices(entry=12, step=1_100_000, step_in_pass=20_000, weight=100)
+_REPLAY = _Prices(entry=40, step=3_800_000, step_in_pass=25_000, weight=15)
+# What each step costs on top in a call that follows no script: on the tape, and in the kernel's lowering.
+_TAPE_STEP = 4_200_000
+_LOWERING_STEP = 4_000_000
 # What a replay pays on top for each number whose slopes are not written out.
 _SLOPES_BY_AUTOGRAD = 75
 # What the forward path pays for a call of any size, and for each entry that autograd reads from `taylor`'s table.
@@ -65,29 +66,63 @@ def cost_of(indices: Indices) -> Cost:
     return Cost(order, len(closure(indices)), passes)
 
 
-def _forward_work(prices: _Prices, program: Program, cost: Cost, points: int) -> float:
-    table_entries = 0 if cost.joins_members else cost.streams
-    return _FORWARD_CALL + _TABLE_ENTRY * table_entries + _work(prices, program, cost.streams, points)
+def cost_of_derivatives(slopes: int, summed: int) -> Cost:
+    """That of a Laplacian over ``summed`` directions, with that many ``slopes`` beside it."""
+    return Cost(order=2, streams=slopes + 2, backward_passes=1 + 2 * summed)
 
 
-def kernel_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
-    fits = isinstance(program, trace.TracedProgram) and program.size.widest <= _WIDEST_IN_KERNEL
-    return fits and _forward_work(_KERNEL, program, cost, points) < autograd
+class Estimate(NamedTuple):
+    """Compares the forward path with autograd. ``is_followed`` says that a script saves the tape."""
 
+    program: Program
+    cost: Cost
+    points: int
+    trains: bool
+    is_followed: bool
+    is_fused: bool
 
-def replay_pays(program: Program, cost: Cost, points: int, autograd: float) -> bool:
-    prices = _TRACED_REPLAY if isinstance(program, trace.TracedProgram) else _TAPED_REPLAY
-    slopes = _SLOPES_BY_AUTOGRAD * program.autograd_entries
-    return _forward_work(prices, program, cost, points) + slopes < autograd
+    def kernel_pays(self, handicap: int = 1) -> bool:
+        recording = 0 if self.is_followed else (_TAPE_STEP + _LOWERING_STEP) * self.program.size.steps
+        return self._forward_work(_KERNEL, self.points * handicap) + recording < self._autograd_work()
 
+    def replay_pays(self) -> bool:
+        if self.program.device.type != "cpu":
+            return self._replay_pays_on_accelerator()
+        recording = 0 if self.is_followed else _TAPE_STEP * self.program.size.steps
+        slopes = _SLOPES_BY_AUTOGRAD * self.program.autograd_entries * self.points / self.program.points
+        return self._forward_work(_REPLAY, self.points) + recording + slopes < self._autograd_work()
 
-def autograd_work(program: Program, cost: Cost, points: int, trains: bool) -> float:
-    passes = 1 + cost.backward_passes * (program.size.outputs if cost.per_output else 1)
-    work = _work(_AUTOGRAD, program, passes, points)
-    graph_bytes = passes * points * program.size.entries * program.dtype.itemsize
-    if graph_bytes >= _HUGE_GRAPH_BYTES and not trains:
-        return work * _HUGE_GRAPH_FACTOR
-    return work * _LARGE_GRAPH_FACTOR if graph_bytes >= _LARGE_GRAPH_BYTES else work
+    @property
+    def chunks(self) -> int:
+        return len(chunks_of(self.program, self.cost.streams, self.points, are_large=self.trains))
+
+    def _replay_pays_on_accelerator(self) -> bool:
+        program = self.program
+        # Only the replay can be fused. And it needs far less memory, which matters more than speed on a full card.
+        if self.is_fused or 2 * self._graph_bytes > _accelerator_costs.memory_bytes(program.device):
+            return True
+        replay = _accelerator_costs.replay_seconds(
+            program, self.cost.streams, self.points, self.trains, self.chunks, self.is_followed
+        )
+        return replay < _accelerator_costs.autograd_seconds(program, self._autograd_passes, self.points, self.trains)
+
+    @property
+    def _graph_bytes(self) -> int:
+        return self._autograd_passes * self.points * self.program.size.entries * self.program.dtype.itemsize
+
+    @property
+    def _autograd_passes(self) -> int:
+        return 1 + self.cost.backward_passes * (self.program.size.outputs if self.cost.per_output else 1)
+
+    def _forward_work(self, prices: _Prices, points: int) -> float:
+        table_entries = 0 if self.cost.joins_members else self.cost.streams
+        return _FORWARD_CALL + _TABLE_ENTRY * table_entries + _work(prices, self.program, self.cost.streams, points)
+
+    def _autograd_work(self) -> float:
+        work = _work(_AUTOGRAD, self.program, self._autograd_passes, self.points)
+        if self._graph_bytes >= _HUGE_GRAPH_BYTES and not self.trains:
+            return work * _HUGE_GRAPH_FACTOR
+        return work * _LARGE_GRAPH_FACTOR if self._graph_bytes >= _LARGE_GRAPH_BYTES else work
 
 
 def _work(prices: _Prices, program: Program, passes: int, points: int) -> float:

@@ -19,13 +19,14 @@ from lightning_inputgrad._utils.graph import (
 from lightning_inputgrad.ops._arguments import check_flags, check_floating
 from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
 from lightning_inputgrad.ops._reverse.safe_kernels import safe_backward
+from lightning_inputgrad.ops._surroundings import public_operator
 
 
 @overload
 def grad(y: Tensor, x: Tensor, *, create_graph: bool | None = None) -> Tensor: ...
 @overload
 def grad(y: Tensor, x: Sequence[Tensor], *, create_graph: bool | None = None) -> tuple[Tensor, ...]: ...
-@torch.compiler.disable
+@public_operator
 def grad(y: Tensor, x: Tensor | Sequence[Tensor], *, create_graph: bool | None = None) -> Tensor | tuple[Tensor, ...]:
     """The gradient of ``y.sum()``, in the shape of ``x``. It can be differentiated again.
 

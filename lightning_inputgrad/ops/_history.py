@@ -1,16 +1,27 @@
 """What earlier calls have shown of a function, so that a loop seldom checks it and does not record it in vain."""
 
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
+from lightning_inputgrad._utils.containers import Recent
+from lightning_inputgrad.ops._forward.kernel.lowering import lowered
+from lightning_inputgrad.ops._forward.script import Script
+from lightning_inputgrad.ops._points import Points
+
 _LONGEST_PAUSE = 256
+# Bounds on what is kept: for one module, for one function, and for one form of its input.
+_MOST_HISTORIES = 64
+_MOST_FORMS = 8
+_MOST_SCRIPTS = 8
 
 
 @dataclass
@@ -34,18 +45,69 @@ class Backoff:
         self.reason = ""
 
 
+class Scripts:
+    """The latest scripts of a function, for each form of its input. ``misses`` counts calls that followed none."""
+
+    def __init__(self) -> None:
+        self.misses = 0
+        self.obstacle = "it makes other calls each time"
+        self._by_form = Recent(_MOST_FORMS)
+
+    def are_followed(self) -> bool:
+        return self.misses <= _MOST_SCRIPTS // 2
+
+    def add(self, points: Points, joins: bool, script: Script | str) -> None:
+        """``script`` may be the reason why there is none."""
+        self.misses += 1
+        if isinstance(script, str):
+            self.misses = max(self.misses, _MOST_SCRIPTS)
+            self.obstacle = script
+        else:
+            self._of(points, joins).appendleft(script)
+
+    def candidates(self, points: Points, joins: bool) -> list[Script]:
+        """Those to try in this call. A function that keeps leaving its scripts is seldom tried."""
+        if self.misses > 2 * _MOST_SCRIPTS and self.misses % _LONGEST_PAUSE:
+            return []
+        scripts = sorted(self._of(points, joins), key=lambda script: script.points != points.count)
+        if scripts and scripts[0].points != points.count:
+            # The number of points varies. Two scripts with one flat program show how the others follow from it.
+            small, *_, large = sorted([scripts[0], *scripts], key=attrgetter("points"))
+            is_alike = small.points < points.count < large.points and lowered(small.program) is lowered(large.program)
+            resized = large.resized(small, points.count) if is_alike else None
+            return [resized] if resized else []
+        return [script for script in scripts if script.points == points.count]
+
+    def _of(self, points: Points, joins: bool) -> deque[Script]:
+        like = points.tensors[0]
+        leading = points.leading if len(points.leading) > 1 else len(points.leading)
+        strides = tuple([tensor.stride() for tensor in points.tensors])
+        form = leading, points.input_shapes, strides, like.dtype, like.device, joins, torch.get_default_dtype()
+        return self._by_form.get(form, partial(deque, maxlen=_MOST_SCRIPTS))
+
+
 @dataclass
 class History:
     calls: int = 0
     outputs: int = 1
-    # By the kind and the size of the call.
-    backoffs: dict[Hashable, Backoff] = field(default_factory=partial(defaultdict, Backoff))
-    # The recorders whose last recording held, and set or drew nothing in Python. They then skip watching for that.
-    pure_with: set[object] = field(default_factory=set)
+    scripts: Scripts = field(default_factory=Scripts)
+    backoffs: Recent = field(default_factory=partial(Recent, _MOST_HISTORIES))
+    # Whether the last recording held, and set or drew nothing in Python. The next one then skips watching for that.
+    is_pure: bool = False
+    plans: int = 0
     autograd_calls: int = 0
     may_couple: bool = False
     # The kinds of custom node that leave their slope out of the graph.
     stored_slopes: set[type] = field(default_factory=set)
+
+    def backoff(self, kind: Hashable) -> Backoff:
+        return self.backoffs.get(kind, Backoff)
+
+    def may_plan(self) -> bool:
+        """Planning the kernel takes as long as many calls, so a function gets new plans ever more seldom."""
+        is_due = self.plans < _MOST_SCRIPTS + self.calls // _LONGEST_PAUSE
+        self.plans += is_due
+        return is_due
 
     def is_probe_due(self) -> bool:
         """Probes cost backward passes. They come in calls 1, 2, 4, 8 and so on, and in all after a suspicion."""
@@ -53,7 +115,7 @@ class History:
         return self.may_couple or self.autograd_calls.bit_count() == 1
 
 
-_histories: WeakKeyDictionary[object, dict[Hashable, History]] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[object, Recent] = WeakKeyDictionary()
 
 
 def history_of(fn: Callable, layout: Hashable) -> History:
@@ -62,8 +124,8 @@ def history_of(fn: Callable, layout: Hashable) -> History:
         parts = _parts_of(fn)
         modules = [part for part in parts if isinstance(part, nn.Module)]
         owner = modules[0] if modules else getattr(parts[0], "__code__", parts[0])
-        histories = _histories.get(owner) or _histories.setdefault(owner, defaultdict(History))
-        return histories[(layout, *map(_signature, parts))]
+        histories = _histories.get(owner) or _histories.setdefault(owner, Recent(_MOST_HISTORIES))
+        return histories.get((layout, *map(_signature, parts)), History)
     except (TypeError, ValueError):  # an owner without weak references, or an empty cell
         return History()
 

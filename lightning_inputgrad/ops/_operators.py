@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import Dims, Names, check_floating, check_probes, parse_dims, parse_wanted
-from lightning_inputgrad.ops._costs import Cost, cost_of
+from lightning_inputgrad.ops._costs import Cost, cost_of, cost_of_derivatives
 from lightning_inputgrad.ops._dispatch import Call, Function, run
 from lightning_inputgrad.ops._points import Inputs, Points
 from lightning_inputgrad.ops._protocol import Directions, Engine, Shape
 from lightning_inputgrad.ops._reverse.structures import StructurePass, checked_batch, energies
+from lightning_inputgrad.ops._surroundings import public_operator, refuse_capture
 
 # The streams of a Hessian grow as the square of this.
 _MOST_FORWARD_HESSIAN_COLUMNS = 4
@@ -26,7 +27,7 @@ class Derivatives(NamedTuple):
     laplacian: Tensor
 
 
-@torch.compiler.disable
+@public_operator
 def derivatives(
     fn: Function,
     x: Inputs,
@@ -61,10 +62,10 @@ def derivatives(
         value, slopes, total = engine.derivatives(summed)
         return Derivatives(_shaped(points, value), _shaped(points, slopes, points.point_shape), _shaped(points, total))
 
-    return run(fn, points, operator, Cost(2, points.width + 2, 1 + 2 * len(summed)), create_graph, fused)
+    return run(fn, points, operator, cost_of_derivatives(points.width, len(summed)), create_graph, fused)
 
 
-@torch.compiler.disable
+@public_operator
 def laplacian(
     fn: Function,
     x: Inputs,
@@ -96,13 +97,13 @@ def laplacian(
     """
     points = Points(x, point_dims)
     along = _directions(points, parse_dims(dims, points.width), probes)
-    cost = Cost(2, len(along) + 2, 1 + 2 * len(along))
+    cost = cost_of_derivatives(len(along), len(along))
     return run(
         fn, points, lambda engine: _shaped(points, _mean(engine.laplacian(along), along)), cost, create_graph, fused
     )
 
 
-@torch.compiler.disable
+@public_operator
 def jacobian(
     fn: Function,
     x: Inputs,
@@ -137,7 +138,7 @@ def jacobian(
     return run(fn, points, lambda engine: _shaped(points, engine.jacobian(columns), axes), cost, create_graph, fused)
 
 
-@torch.compiler.disable
+@public_operator
 def divergence(
     fn: Function,
     x: Inputs,
@@ -190,7 +191,7 @@ def hessian(
 ) -> Tensor: ...
 @overload
 def hessian(fn: Function, x: Tensor, *, batch: Tensor, create_graph: bool | None = None) -> list[Tensor]: ...
-@torch.compiler.disable
+@public_operator
 def hessian(
     fn: Function,
     x: Inputs,
@@ -233,7 +234,7 @@ def hessian(
     return run(fn, points, lambda engine: _shaped(points, engine.hessian(columns), axes), cost, create_graph, fused)
 
 
-@torch.compiler.disable
+@public_operator
 def partials(
     fn: Function,
     x: Inputs,
@@ -275,6 +276,7 @@ def partials(
 
 def _block_hessians(fn: Function, x: Any, batch: Tensor, create_graph: bool | None) -> list[Tensor]:
     call = Call(fn, Points(x, 1), Cost(2, 0, 0), create_graph, fused=False)
+    refuse_capture("`hessian` with `batch`", call.device)
     with torch.inference_mode(False):
         batch = checked_batch(batch, x)
         return call.reverse(StructurePass, partial(energies, batch), x, lambda engine: engine.blocks(batch))

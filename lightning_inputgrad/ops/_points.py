@@ -76,13 +76,20 @@ class Points:
 
     def arguments(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of ``matrix`` for the input."""
-        if len(self.tensors) == 1:
-            return [_laid_out_like(self.shaped(matrix, self.input_shapes[0]), self.tensors[0])]
-        parts = [matrix[:, columns.start : columns.stop].contiguous() for columns in column_ranges(self.widths)]
-        return [
-            _laid_out_like(self.shaped(part, shape), tensor)
-            for part, shape, tensor in zip(parts, self.input_shapes, self.tensors, strict=True)
-        ]
+        is_whole = len(self.tensors) == 1
+        ranges = column_ranges(self.widths)
+        parts = [matrix] if is_whole else [matrix[:, columns.start : columns.stop].contiguous() for columns in ranges]
+        triples = zip(parts, self.input_shapes, self.tensors, strict=True)
+        return self.with_attributes(
+            [_laid_out_like(self.shaped(part, shape), tensor) for part, shape, tensor in triples]
+        )
+
+    def with_attributes(self, arguments: list[Tensor]) -> list[Tensor]:
+        """``fn`` may read what the user has attached to ``x``, such as its units."""
+        for argument, tensor in zip(arguments, self.tensors, strict=True):
+            if type(tensor) is Tensor and vars(tensor):
+                vars(argument).update(vars(tensor) | vars(argument))
+        return arguments
 
     def members(self, fn: Callable[..., Any], *arguments: Tensor) -> list[Tensor]:
         """The tensors that ``fn`` returns."""

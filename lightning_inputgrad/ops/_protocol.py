@@ -21,7 +21,7 @@ class Singular(Unsupported):
     """It cannot follow ``fn`` at these points, which says nothing about the next call."""
 
     def __str__(self) -> str:
-        return "Something is infinite or NaN, and autograd decides where that spreads"
+        return "Something is infinite or NaN, or would underflow, and autograd decides what follows"
 
 
 class Engine(Protocol):

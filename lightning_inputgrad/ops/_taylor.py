@@ -23,15 +23,17 @@ from lightning_inputgrad.ops._costs import HIGHEST_FORWARD_ORDER, Cost, cost_of
 from lightning_inputgrad.ops._dispatch import Call, Function
 from lightning_inputgrad.ops._forward.engine import ForwardPass
 from lightning_inputgrad.ops._forward.recorder import PLAIN_TYPES
+from lightning_inputgrad.ops._forward.replay import reads_values_for_free
 from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._points import Inputs, Points, column_ranges
 from lightning_inputgrad.ops._protocol import Index, Unsupported
+from lightning_inputgrad.ops._surroundings import public_operator
 
 # Nobody asks autograd for this many derivatives, so a larger table would be mostly waste.
 _MOST_ENTRIES = 200
 
 
-@torch.compiler.disable
+@public_operator
 def taylor(
     fn: Function,
     x: Inputs,
@@ -66,24 +68,27 @@ def taylor(
     """
     given = Points(x, point_dims)
     is_marked = tuple([tensor.requires_grad for tensor in given.tensors])
-    indices, cost = _plan(parse_wanted_or_order(wanted, names, given.width), given.widths, is_marked)
+    named = parse_wanted_or_order(wanted, names, given.width)
+    indices, cost = _plan(named, given.widths, is_marked, reads_values_for_free(given.tensors[0].device))
     points = given.only(is_marked)
     call = Call(fn, points, cost, None, fused)
     if not is_recording() or not any(is_marked):
         return fn(*given.tensors)
-    for attempt in call.attempts(_without_subclass(points.tensors[0])):
+    if call.tries_forward(_without_subclass(points.tensors[0])):
         # Copies have nodes of their own, which a later write to `x` leaves alone. The running backward pass can be
         # asked whether it needs them.
         copies = [_without_subclass(tensor).clone() for tensor in points.tensors]
         members = _Members(fn, given.tensors)
         operator = partial(_result, call, members, points, copies, indices)
-        if (result := call.forward(attempt, members, points.matrix(copies), operator)) is not None:
+        if (result := call.forward(members, points.matrix(copies), operator)) is not None:
             return result
     return call.plain(given.tensors)
 
 
 @lru_cache(64)
-def _plan(named: int | Indices, widths: tuple[int, ...], is_marked: tuple[bool, ...]) -> tuple[Indices, Cost]:
+def _plan(
+    named: int | Indices, widths: tuple[int, ...], is_marked: tuple[bool, ...], sees_zeros: bool
+) -> tuple[Indices, Cost]:
     """The entries of a table, by the columns of the marked tensors, and their cost."""
     groups = column_ranges(list(compress(widths, is_marked)))
     columns = [column for group in compress(column_ranges(widths), is_marked) for column in group]
@@ -95,9 +100,17 @@ def _plan(named: int | Indices, widths: tuple[int, ...], is_marked: tuple[bool, 
         named = tuple(combinations_with_replacement(columns, named))
     renumbered = {column: position for position, column in enumerate(columns)}
     named = tuple(tuple(renumbered[column] for column in index if column in renumbered) for index in named) or ((),)
-    # A gradient by a tensor has all its columns, and the next backward pass visits them all, if only with zeros.
+    # A gradient by a tensor has all its columns, and the next backward pass visits them all, if only with zeros. So
+    # "xx" needs "xt" too, and "tt" unless the table can tell that it is visited with zeros.
     siblings = {column: group for group in groups for column in group}
-    choices = {tuple(siblings[column] for column in index) for index in named}
+    if sees_zeros:
+        choices = {
+            tuple(siblings[column] if position == last else (column,) for position, column in enumerate(index))
+            for index in named
+            for last in range(max(len(index), 1))
+        }
+    else:
+        choices = {tuple(siblings[column] for column in index) for index in named}
     if any(math.prod(map(len, choice)) > _MOST_ENTRIES**2 for choice in choices):
         return too_many
     completed = {tuple(sorted(index)) for choice in choices for index in product(*choice)}
@@ -204,7 +217,9 @@ class _Table:
         for position, following in enumerate(_following(index, self.points.widths)):
             if torch_private.is_still_to_run(self.copies[position].grad_fn):
                 if not all(map(self.entries.__contains__, following)):
-                    return None
+                    if not _is_constant_zero(gradient):
+                        return None
+                    following = [index] * len(following)  # any entry gives zeros with a graph
                 parts = [_row_products(gradient, self.entry(derivative)) for derivative in following]
                 matrix = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
                 gradients[position] = self.points.shaped(matrix, self.points.input_shapes[position])
@@ -215,6 +230,12 @@ class _Table:
 def _following(index: Index, widths: tuple[int, ...]) -> list[list[Index]]:
     """For each argument, the derivatives of ``index`` by its columns."""
     return [[tuple(sorted((*index, column))) for column in columns] for columns in column_ranges(widths)]
+
+
+def _is_constant_zero(gradient: Tensor) -> bool:
+    if gradient.requires_grad or torch_private.is_batched(gradient) or torch_private.is_in_torch_func():
+        return False
+    return reads_values_for_free(gradient.device) and not gradient.any()
 
 
 def _row_products(gradient: Tensor, derivative: Tensor) -> Tensor:

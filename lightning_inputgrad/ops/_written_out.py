@@ -27,7 +27,7 @@ def layer_norm(
 ) -> Tensor:
     with torch.no_grad():  # torch's own checks of the arguments, and its choice of dtype under autocast
         dtype = F.layer_norm(input[:0] if input.ndim > len(normalized_shape) else input, normalized_shape, weight).dtype
-    return affine(standardized(input, range(-len(normalized_shape), 0), eps), weight, bias).to(dtype)
+    return affine(standardized(input, range(-len(normalized_shape), 0), eps)[0], weight, bias).to(dtype)
 
 
 def rms_norm(
@@ -46,22 +46,24 @@ def inverse_rms(tensor: Tensor, normalized_shape: Sequence[int], eps: float | No
 def instance_norm(
     input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, **_: Any
 ) -> Tensor:
-    return affine_by_channel(standardized(input, range(2, input.ndim), eps), weight, bias).to(input.dtype)
+    return affine_by_channel(standardized(input, range(2, input.ndim), eps)[0], weight, bias).to(input.dtype)
 
 
 def affine_by_channel(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     shape = -1, *[1] * (tensor.ndim - 2)
-    return affine(tensor, *(None if parameter is None else parameter.view(shape) for parameter in (weight, bias)))
+    return affine(tensor, *(None if parameter is None else parameter.reshape(shape) for parameter in (weight, bias)))
 
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def standardized(tensor: Tensor, dims: Sequence[int], eps: Tensor | float) -> Tensor:
-    tensor, dims = widened(tensor), tuple(dims)
-    centred = tensor - tensor.mean(dims, keepdim=True)
-    return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+def standardized(tensor: Tensor, dims: Sequence[int], eps: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+    """The tensor with a mean of 0 and a variance of 1 along ``dims``, the mean, and the inverse deviation."""
+    mean = widened(tensor).mean(tuple(dims), keepdim=True)
+    centred = widened(tensor) - mean
+    scale = (centred.square().mean(tuple(dims), keepdim=True) + eps).rsqrt()
+    return centred * scale, mean, scale
 
 
 def affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

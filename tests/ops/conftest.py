@@ -1,13 +1,14 @@
-import math
-
 import pytest
 import torch
 
-from lightning_inputgrad.ops import _dispatch, _history
+from lightning_inputgrad.ops import _costs, _dispatch, _history
 from lightning_inputgrad.ops._forward import replay
 from lightning_inputgrad.ops._forward.kernel import library
-from lightning_inputgrad.ops._forward.kernel.trace import TracedProgram
 from tests.ops import oracle
+
+
+def is_large(call, name):
+    return call._points.count > 5 if name == "kernel" else call._points.count * call._cost.streams >= 100
 
 
 @pytest.fixture(autouse=True)
@@ -19,14 +20,10 @@ def engine(request, monkeypatch):
     if name == "kernel" and library.load(torch.float64) is None:
         pytest.skip("not run: needs a C++ compiler")
     if name != "shipped":
-        recorders = _dispatch.Call._recorders
         monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**12)
-        monkeypatch.setattr(_dispatch, "LEAST_TAPE_WORK", 1000 if name == "kernel" else 100)
-        monkeypatch.setattr(_dispatch, "CALLS_BEFORE_LOOP", 0 if name == "kernel" else math.inf)
-        monkeypatch.setattr(_dispatch, "replay_pays", lambda *_: True)
-        monkeypatch.setattr(_dispatch, "kernel_pays", lambda program, *_: isinstance(program, TracedProgram))
-        if name == "kernel":
-            monkeypatch.setattr(
-                _dispatch.Call, "_recorders", lambda call, x: recorders(call, x) if call._points.count > 5 else []
-            )
+        monkeypatch.setattr(_dispatch, "CALLS_BEFORE_LOOP", 0)
+        monkeypatch.setattr(_dispatch.Call, "_is_worth_recording", lambda call: is_large(call, name))
+        monkeypatch.setattr(_costs.Estimate, "replay_pays", lambda _: True)
+        monkeypatch.setattr(_costs.Estimate, "kernel_pays", lambda *_, **__: name == "kernel")
+        monkeypatch.setattr(_history.History, "may_plan", lambda _: True)
     return name

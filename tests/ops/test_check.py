@@ -207,3 +207,74 @@ def test_a_model_that_takes_its_own_derivative_is_sound():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("large", [1e3, 1e8])
+def test_each_output_is_judged_on_its_own_scale(large):
+    net = network(outputs=3)
+
+    def fields(x):
+        pressure, u, v = net(x).unbind(1)
+        return torch.stack([large * pressure, (u + u.detach()) / 2, v], 1)
+
+    assert ("mismatch", "t") in found(fields, torch.rand(300, 2))
+    assert not found(lambda x: net(x) * torch.tensor([large, 1, 1]), torch.rand(300, 2))
+
+
+@pytest.mark.parametrize(("width", "column"), [(30, 1), (30, 22), (200, 77)])
+def test_one_detached_column_among_many_is_found(width, column):
+    net = network(width)
+    is_cut = torch.arange(width) == column
+    findings = ops.check(lambda x: net(torch.where(is_cut, x.detach(), x)), torch.rand(200, width))
+    assert ("mismatch", (column,)) in {(finding.kind, finding.derivative) for finding in findings}
+    assert ops.check(net, torch.rand(200, width)) == []
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_autocast_is_no_fault_and_hides_none(is_inside):
+    net = network(width=64)
+    wrap = torch.autocast("cpu") if is_inside else lambda fn: fn
+    with torch.autocast("cpu", enabled=not is_inside):
+        for _ in range(3):
+            assert not found(wrap(lambda x: net(x).float()), torch.rand(400, 2))
+        assert found(wrap(lambda x: net(x.detach() + x).float()), torch.rand(400, 2))
+
+
+@pytest.mark.parametrize("flag", ["attribute", "buffer"])
+def test_a_layer_that_sets_itself_up_in_its_first_call_is_not_left_half_way(flag):
+    class Centring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.centre = nn.Parameter(torch.zeros(2))
+            self.register_buffer("calls", torch.tensor(0))
+            self.is_ready = False
+
+        def forward(self, x):
+            if not (self.is_ready if flag == "attribute" else self.calls):
+                self.centre.data.copy_(x.mean(0))
+                self.is_ready = True
+                self.calls += 1
+            return (x - self.centre).sin()
+
+    layer = Centring()
+    assert ops.check(layer, torch.rand(500, 2), 1) == []
+    x = torch.rand(500, 2) + 5
+    layer(x)
+    assert_close(layer.centre.detach(), x.mean(0))
+
+
+def test_a_batch_of_structures():
+    net = network(3)
+    x = torch.rand(9, 3)
+    batch = torch.tensor([0, 0, 1, 1, 1, 1, 2, 2, 2])
+
+    def energies(x):
+        centres = x.new_zeros(3, 3).index_add(0, batch, x) / batch.bincount()[:, None]
+        return x.new_zeros(3).index_add(0, batch, net(x.square() - centres[batch])[:, 0])
+
+    def kinds(fn):
+        return {finding.kind for finding in ops.check(fn, x, batch=batch)}
+
+    assert kinds(energies) == set()
+    assert kinds(lambda x: energies((x + x.detach()) / 2)) == {"mismatch"}
+    assert kinds(lambda x: energies(x - x.mean(0))) == {"coupled"}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from lightning_inputgrad import ops
 from lightning_inputgrad.ops import _dispatch
 from lightning_inputgrad.ops._forward.kernel import library
-from tests.ops.oracle import d, fallbacks, on_engines, rows, stock_laplacian
+from tests.ops.oracle import d, on_engines, rows, stock_laplacian
 
 pytestmark = on_engines("shipped")
 
@@ -23,14 +23,20 @@ def network(inputs, width, outputs=1, activation=nn.Tanh):
 
 def engines_of(call, count):
     """One letter for each call: autograd, replay or kernel."""
-    letters = ""
-    for _ in range(count):
-        loaded = []
-        with fallbacks() as reasons, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_dispatch, "load", lambda dtype, loaded=loaded: loaded.append(1) or library.load(dtype))
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        tries_forward = _dispatch.Call.tries_forward
+        patch.setattr(_dispatch.Call, "tries_forward", lambda self, x: calls.append(self) or tries_forward(self, x))
+        for _ in range(count):
             call()
-        letters += "a" if reasons else "k" if loaded else "r"
-    return letters
+    return "".join(call.engine[0] for call in calls)
+
+
+class LogGamma(nn.Module):
+    """The kernel has no such function."""
+
+    def forward(self, x):
+        return (x + 5).lgamma()
 
 
 def burgers_terms(net, x):
@@ -47,16 +53,16 @@ def second_derivative(net, x):
         (ops.laplacian, (2, 32), 256, "aakk"),
         (ops.laplacian, (2, 32), 20_000, "rrkk"),
         (partial(ops.laplacian, fused=True), (2, 32), 256, "kk"),
-        (ops.laplacian, (2, 32, 1, nn.ELU), 256, "aaaa"),
-        (ops.laplacian, (2, 32, 40, nn.ELU), 100, "arrr"),
+        (ops.laplacian, (2, 32, 1, LogGamma), 256, "aarr"),
+        (ops.laplacian, (2, 32, 40, LogGamma), 100, "arrr"),
         (ops.laplacian, (3, 512), 256, "aarr"),
-        (ops.laplacian, (3, 256, 1, nn.ELU), 512, "aarr"),
+        (ops.laplacian, (3, 256, 1, LogGamma), 512, "aarr"),
         (ops.jacobian, (16, 64), 1000, "aaaa"),
-        (burgers_terms, (2, 20, 1, nn.ELU), 40_000, "aaaa"),
+        (burgers_terms, (2, 20, 1, LogGamma), 40_000, "aaaa"),
         (burgers_terms, (2, 20, 1, nn.Sigmoid), 40_000, "rr"),
         (second_derivative, (2, 20), 128, "aaaa"),
         (second_derivative, (2, 64), 2000, "aakk"),
-        (second_derivative, (1, 32, 40, nn.ELU), 100, "arrr"),
+        (second_derivative, (1, 32, 40, LogGamma), 100, "arrr"),
     ],
 )
 def test_a_loop(operator, sizes, count, expected):
@@ -67,8 +73,8 @@ def test_a_loop(operator, sizes, count, expected):
 
 
 def test_small_calls_do_not_slow_a_large_one():
-    net = network(3, 32, activation=nn.ELU).requires_grad_(False)
-    assert engines_of(lambda: ops.laplacian(net, torch.rand(200, 3)), 6) == "a" * 6
+    net = network(3, 32, activation=LogGamma).requires_grad_(False)
+    assert engines_of(lambda: ops.jacobian(net, torch.rand(20, 3)), 6) == "a" * 6
     assert engines_of(lambda: ops.laplacian(net, torch.rand(50_000, 3)), 1) == "r"
 
 

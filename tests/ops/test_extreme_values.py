@@ -86,8 +86,10 @@ def test_nothing_must_cancel_in_a_saturated_softmax(saturate):
     def gate(x):  # a parabola at most, to within exp(-80)
         return saturate(-((x - torch.tensor([0.0, 1.0])) ** 2) / 0.005)[:, :1]
 
+    x = torch.linspace(0, 0.3, ROWS)[:, None]
+    x[0] = 0.501  # if all points were saturated, the call would be left to autograd
     with forward_only():
-        assert ops.partials(gate, torch.linspace(0, 0.3, ROWS)[:, None], [(0, 0, 0, 0)])[0].abs().max() < 1e-3
+        assert ops.partials(gate, x, [(0, 0, 0, 0)])[0][1:].abs().max() < 1e-3
 
 
 def test_a_steep_softplus_keeps_its_tail_where_no_sum_drowns_it():

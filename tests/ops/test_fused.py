@@ -6,7 +6,7 @@ from torch._inductor import config
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad.ops import _dispatch
+from lightning_inputgrad.ops import _costs
 from lightning_inputgrad.ops._forward import pointwise, replay
 from tests.ops.oracle import forward_only, rows, stock_laplacian
 from tests.ops.test_training import Skipping, gradients
@@ -15,7 +15,7 @@ from tests.ops.test_training import Skipping, gradients
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(only="real"))])
 def test_fused_compiles_once_and_is_as_exact_as_float32(device, monkeypatch):
     monkeypatch.setattr(replay, "CPU_CHUNK_BYTES", 2**17)
-    monkeypatch.setattr(_dispatch, "kernel_pays", lambda *_: False)
+    monkeypatch.setattr(_costs.Estimate, "kernel_pays", lambda *_, **__: False)
     pointwise.compiled.cache_clear()
     for width, count, scale in [(8, 1000, 1), (13, 77, 1e-3), (5, 300, 5)]:
         exact, x = Skipping(width=width), scale * rows(count)

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_inputgrad import ops
 from tests.ops.cases import CASES, CONSTANTS, between_curves
-from tests.ops.oracle import d, forward_only, rows, stock_laplacian
+from tests.ops.oracle import d, forward_only, on_engines, rows, stock_laplacian
+from tests.ops.test_choice import network
 
 pytestmark = pytest.mark.gpu
 
@@ -87,12 +89,11 @@ def test_training_step_in_a_cuda_graph(fused):
     def step():
         return with_gradients(ops.laplacian(model, x, fused=fused), model[0].weight)
 
-    with forward_only():
-        with torch.cuda.stream(side := torch.cuda.Stream()):
-            side.wait_stream(torch.cuda.default_stream())
-            step()
-        with torch.cuda.graph(graph):
-            got = step()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        step()
+    with torch.cuda.graph(graph):
+        got = step()
     x.mul_(2)
     model[2].weight.detach().mul_(3)
     graph.replay()
@@ -149,3 +150,80 @@ def test_check_and_block_hessians():
     assert {finding.kind for finding in ops.check(lambda x: model(x + x.detach()), x, 1)} == {"mismatch"}
     blocks = ops.hessian(lambda x: x.new_zeros(2).index_add(0, batch.cuda(), model(x)[:, 0]), x[:3], batch=batch)
     assert_close(blocks[1][0, :, 0], ops.hessian(model, x[2:3])[0, 0])
+
+
+@on_engines("shipped")
+@pytest.mark.parametrize(
+    ("wanted", "width", "count", "engine"),
+    [
+        (["", "t", "x", "xx"], 20, 1000, "autograd"),
+        (["", "t", "x", "xx"], 20, 40_000, "autograd"),
+        (["", "t", "x", "xx"], 128, 150_000, "replay"),
+        (["xx", "yy", "tt"], 20, 1000, "replay"),
+    ],
+)
+def test_the_engine_follows_the_launches_until_the_card_is_the_limit(wanted, width, count, engine):
+    net = network(3, width).cuda()
+    assert ops.explain(net, torch.rand(count, 3, device="cuda"), wanted, "xyt").engine == engine
+
+
+@pytest.mark.gpu(only="simulated")
+def test_nothing_waits_while_a_cuda_graph_is_captured(monkeypatch):
+    model = mlp().double()
+    x = rows().cuda()
+    expected = stock_laplacian(lambda x: model(x).exp().sqrt(), x)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with never_waiting():
+        got = ops.laplacian(lambda x: model(x).exp().sqrt(), x)
+        with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+            ops.check(model, x)
+    assert_close(got, expected)
+
+
+class RoundedProduct(torch.autograd.Function):
+    """``a @ b`` with the ten bits that TF32 keeps of each factor."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        a, b = ((factor.contiguous().view(torch.int32) + 2**12 & -(2**13)).view(torch.float32) for factor in (a, b))
+        return a @ b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b = ctx.saved_tensors
+        return RoundedProduct.apply(gradient, b.T), RoundedProduct.apply(a.T, gradient)
+
+
+def test_tf32_causes_no_finding_and_no_error(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    first, second, third = (torch.randn(shape, device="cuda") / 4 for shape in [(3, 32), (32, 32), (32, 1)])
+
+    def fn(x):
+        return RoundedProduct.apply(RoundedProduct.apply(RoundedProduct.apply(x, first).tanh(), second).tanh(), third)
+
+    x = rows(300).float().cuda()
+    assert ops.check(fn, x) == []
+    assert_close(ops.laplacian(fn, x), stock_laplacian(fn, x), rtol=0, atol=1e-3)
+    assert {finding.kind for finding in ops.check(lambda x: fn(x + x.detach()), x, 1)} == {"mismatch"}
+
+
+class WithoutFloat64(TorchDispatchMode):
+    """As on Apple's MPS."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_cuda and result.dtype is torch.float64:
+            raise TypeError(f"{func} needs float64")
+        return result
+
+
+def test_a_device_without_float64():
+    model = mlp(nn.LayerNorm(7))
+    x = rows(300).float().cuda()
+    with WithoutFloat64():
+        assert ops.check(model, x) == []
+        with forward_only():
+            got = ops.laplacian(model, x)
+        got.sum().backward()
+        assert_close(ops.laplacian(model, x[:3]), got[:3])

@@ -2,9 +2,12 @@
 
 import logging
 import multiprocessing
+import os
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -92,3 +95,30 @@ def test_a_forked_process_can_use_threads_too():
     expected = _laplacian_on_two_threads()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(_laplacian_on_two_threads).get(60) == expected
+
+
+def test_a_truncated_file_is_not_loaded(cache, monkeypatch):
+    whole = library._compile(
+        ["c++", *library._FLAGS, *library._instruction_set(), "-DREAL=double", "-O0"], Path("a.so")
+    ).read_bytes()
+    monkeypatch.setattr(library, "_compile", lambda command, target: target.write_bytes(whole) and target)
+    with monkeypatch.context() as patch:  # a file that is in use must not be cut
+        patch.setattr(library, "Library", mock.Mock())
+        library.load.__wrapped__(torch.float64)
+    (built,) = cache.iterdir()
+    os.truncate(built, len(whole) // 3)
+    assert library.load.__wrapped__(torch.float64) is not None
+    assert [path.read_bytes() for path in cache.iterdir()] == [whole]
+
+
+@pytest.mark.parametrize("asks_for_strict", [True, False])
+def test_a_compiler_that_defaults_to_fast_math(asks_for_strict, cache, monkeypatch, caplog):
+    """If it does not heed the request either, its library fails the proof."""
+    if not shutil.which("g++"):
+        pytest.skip("not run: needs g++")
+    monkeypatch.setenv("CXX", "g++ -fassociative-math -fno-signed-zeros -fno-trapping-math -ffinite-math-only")
+    if not asks_for_strict:
+        monkeypatch.setattr(library, "_FLAGS", [flag for flag in library._FLAGS if flag not in library._STRICT])
+    for _ in range(2):
+        assert_close(ops.laplacian(torch.sin, 3 * rows()), -(3 * rows()).sin())
+    assert sum("wrong results" in message for message in caplog.messages) == (not asks_for_strict)

@@ -36,9 +36,10 @@ def on_both_sides(fn, x, operator=ops.derivatives, **tolerances):
 )
 def test_float32_keeps_its_range(fn, row):
     x = torch.tensor([row] * ROWS)
+    x[0] /= 10  # if all points were so extreme, the call would be left to autograd
     with forward_only():
         got = ops.laplacian(fn, x)
-    assert_close(got[:1].double(), ops.laplacian(fn, x[:1].double()), rtol=1e-3, atol=1e-5)
+    assert_close(got[-1:].double(), ops.laplacian(fn, x[-1:].double()), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize(

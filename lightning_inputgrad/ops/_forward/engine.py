@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import compress, product
 from typing import Any, NamedTuple
 
@@ -109,7 +109,8 @@ class ForwardPass(Engine):
             self._checksums += backend.checksums
             backend.checksums.clear()
             if self._needs is not None:
-                for group in _groups(self.program, job, self._needs, self._is_computed):
+                key = job.streams, job.readings, self._needs, self._is_computed
+                for group in self.program.memo.get(key, partial(_groups, self.program, job, *key[2:])):
                     self._attach(
                         results, kept, _Work(self.program, job, backend, self._needs, group), visits_all_leaves
                     )
@@ -176,9 +177,6 @@ class _Group(NamedTuple):
 
 def _groups(program: Program, job: Job, needs: Flags, is_computed: Flags) -> list[_Group]:
     """Readings share a node if they come from one network, and depend on the same computed tensors."""
-    key = job.streams, job.readings, needs, is_computed
-    if key in program.memo:
-        return program.memo[key]
     count, networks = len(job.readings), program.networks
     readings_by_key: dict[tuple, list[int]] = {}
     for position, reading in enumerate(job.readings):
@@ -194,7 +192,6 @@ def _groups(program: Program, job: Job, needs: Flags, is_computed: Flags) -> lis
         unreached = [position for position in used if is_computed[position] and not is_reached[position]]
         sources = [position for position in used if position not in unreached]
         groups.append(_Group(readings, sources, unreached, sorted({*program.inner_weights} & {*sources})))
-    program.memo[key] = groups
     return groups
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def pull(slopes: Slopes, streams: Streams, kept: Jet, gradient: Jet) -> None:
     jets.chain_adjoint(streams, slope, gradient)
 
 
-def apply(slopes: Slopes, streams: Streams, fused: bool, x: Tensor, in_place: bool) -> Tensor:
+def apply(slopes: Slopes, streams: Streams, fused: bool, x: Tensor) -> Tensor:
     if torch.is_grad_enabled():  # autograd follows this replay, and needs each stream as it was
         parts = [torch.empty_like(part) for part in x]
         push(slopes, streams, list(x), parts)
@@ -44,10 +44,10 @@ def apply(slopes: Slopes, streams: Streams, fused: bool, x: Tensor, in_place: bo
     if fused and len(streams) <= _MOST_FUSED_STREAMS:
         if slopes is TANH and x.is_cpu and x.dtype == torch.float32:
             slopes = _TANH_BY_FRACTION
-        out = x.contiguous() if in_place else x.clone(memory_format=torch.contiguous_format)
+        out = x.clone(memory_format=torch.contiguous_format)
         compiled(_push_in_place, slopes, streams, x.dtype, x.device, jets=1)(out)
     else:
-        out = x if in_place else torch.empty_like(x)
+        out = torch.empty_like(x)
         push(slopes, streams, x, out)
     return out
 
@@ -61,7 +61,7 @@ def pull_back(slopes: Slopes, streams: Streams, fused: bool, kept: Tensor, gradi
     return gradient
 
 
-@cache
+@lru_cache(256)
 def compiled(
     rule: Callable[..., None], slopes: Slopes, streams: Streams, dtype: torch.dtype, device: torch.device, jets: int
 ) -> Callable[..., None]:

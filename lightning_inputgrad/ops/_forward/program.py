@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._utils.containers import Recent
 from lightning_inputgrad.ops._forward import steps
 from lightning_inputgrad.ops._forward.steps import Flags, Step
 from lightning_inputgrad.ops._protocol import Shape, Unsupported
@@ -20,6 +21,8 @@ REAL = {complex_dtype: real_dtype for real_dtype, complex_dtype in COMPLEX.items
 
 # With fewer inputs, multiplying out their unit vectors costs nothing worth saving.
 _FEWEST_PLAIN_INPUTS = 32
+
+_MOST_ANSWERS = 64
 
 # For each output, the lowest order of its derivatives that a loss uses. Infinite if it uses none.
 Orders = tuple[float, ...]
@@ -94,12 +97,20 @@ class Program:
         # Whether infinities are likely: a slope can be one, or a mask may hide one. Forward and reverse mode spread
         # them in different ways.
         self.has_poles = False
+        # Whether `fn` scales by a number so large or small that derivatives may underflow.
+        self.has_extreme_factor = False
         # How many numbers go through a function whose slopes are not written out.
         self.autograd_entries = 0
         # Whether the first step takes the input's value alone, and its slopes from the directions.
         self.takes_plain_input = False
+        # While it is recorded: each weight behind a transposed one, by the id of that, and the slots of
+        # `OperandNumber`s.
+        self.transposes: dict[int, tuple[Tensor, Tensor]] = {}
+        self.operand_numbers: dict[int, float] = {}
+        # For each slot, the function and the line of `fn` that have made it.
+        self.origins: dict[int, str] = {}
         # Answers that serve each further call with this program.
-        self.memo: dict[Hashable, Any] = {}
+        self.memo = Recent(_MOST_ANSWERS)
 
     # --- Recording ---
 
@@ -160,6 +171,10 @@ class Program:
                 self.instructions[self.instructions.index(first)] = first._replace(step=layer)
                 self.takes_plain_input = True
 
+    def forget_tensors(self) -> None:
+        self.tensors.clear()
+        self.transposes.clear()
+
     # --- What follows from a finished program ---
 
     def behind(self, *slots: int) -> set[int]:
@@ -177,8 +192,8 @@ class Program:
         widths = {jet.slot: math.ceil(math.prod(jet.shape) / self.points) for jet in jets if jet.axis is not None}
         multiply_adds = entries = computing = 0
         for step, reads, writes in self.instructions:
-            if type(step) is steps.Linear:
-                multiply_adds += widths[writes] * self.values[reads[0]].shape[1]
+            if type(step) in (steps.Linear, steps.MatrixProduct):
+                multiply_adds += widths[writes] * self.values[reads[0]].shape[-1]
             if not step.is_view:
                 entries, computing = entries + widths.get(writes, 0), computing + 1
         outputs = sum(output.shape[1] * (2 if output.dtype.is_complex else 1) for output in self.outputs)
@@ -253,9 +268,7 @@ class Program:
 
         The last bias has no part in a derivative. Like autograd, we give it no gradient rather than zeros.
         """
-        if (needs, orders) not in self.memo:
-            self.memo[needs, orders] = self._find_wanted(self.needing_gradient(needs), orders)
-        return self.memo[needs, orders]
+        return self.memo.get((needs, orders), lambda: self._find_wanted(self.needing_gradient(needs), orders))
 
     def _find_wanted(self, needing: set[int], orders: Orders) -> tuple[list[Flags], Flags]:
         # For each slot, the lowest order of its derivatives that the loss depends on.

@@ -1,22 +1,35 @@
-"""Running ``fn`` on placeholders, in such a way that the run can be dropped and leaves no trace."""
+"""Runs ``fn`` on placeholders, in such a way that the run can be dropped and leaves no trace.
 
+A placeholder has the type and the shape of a real tensor, but no data. Whatever ``fn`` computes without its input is
+computed for real. ``Tape`` and ``Follower`` say what happens to the rest. This module holds the guards that they share.
+"""
+
+import gc
+import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import is_
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils import seeding
+from lightning_inputgrad._utils.patching import called_from_user_code
+from lightning_inputgrad.ops._forward.effects import Effects
+from lightning_inputgrad.ops._forward.memory import Layout
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._protocol import Unsupported
 
 T = TypeVar("T")
 PLAIN_TYPES = (Tensor, nn.Parameter)
+# The attribute in which a placeholder carries what its recorder knows of it.
+STATE = "_inputgrad_placeholder"
 
 
 class Recording(NamedTuple):
@@ -26,80 +39,34 @@ class Recording(NamedTuple):
     constants: list[Tensor]
 
 
-class Effects:
-    """What a run of ``fn`` has drawn from random generators, and has set on its modules and in torch."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._states: list[tuple[seeding.Generator, Any]] = []
-        self._contents: list[tuple[dict | list, dict | list]] = []
-        self._modes: list[tuple[nn.Module, bool]] = []
-        self._flags: list[tuple[Tensor, bool]] = []
-        self._has_drawn = False
-        # A run that fails half way does not reach the line that switches these back.
-        self._grad_mode, self._default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
-
-    def watch_flags(self, modules: list[nn.Module]) -> None:
-        """The modes of the modules, and whether their weights train. Quick enough for every call."""
-        submodules, parameters = torch_private.contents_of(modules)
-        # A frozen TorchScript module has no mode.
-        self._modes = [(module, module.training) for module in submodules if hasattr(module, "training")]
-        self._flags = [(parameter, parameter.requires_grad) for parameter in parameters]
-
-    def watch_python(self, modules: Iterable[nn.Module]) -> None:
-        """No operation shows that NumPy or Python draws, or that an attribute is set. So this comes before the run."""
-        self._states += [(generator, generator.get_state()) for generator in seeding.OUTSIDE_TORCH]
-        self.watch_attributes({inner for outer in modules for inner in outer.modules()})
-
-    def watch_attributes(self, modules: Iterable[nn.Module]) -> None:
-        for module in modules:
-            if not isinstance(module, nn.modules.lazy.LazyModuleMixin):  # what it sets cannot be taken back
-                holders = (vars(module), *vars(module).values())
-                self._contents += [(holder, holder.copy()) for holder in holders if type(holder) in (dict, list)]
-
-    def has_changed_python(self) -> bool:
-        if any(generator in seeding.OUTSIDE_TORCH and generator.get_state() != old for generator, old in self._states):
-            return True
-        return not all(_holds_the_same(holder, old) for holder, old in self._contents)
-
-    def before_drawing(self, generators: Iterable[torch.Generator]) -> None:
-        """Call before an operation draws from torch's global generators, or from these."""
-        noted = [seeding.of_torch("the user's", generator) for generator in generators]
-        if not self._has_drawn:
-            self._has_drawn = True
-            noted += seeding.torch_generators(self._device)
-        self._states += [(generator, generator.get_state()) for generator in noted]
-
-    def undo(self) -> None:
-        torch.set_grad_enabled(self._grad_mode)
-        torch.set_default_dtype(self._default_dtype)
-        for module, training in self._modes:
-            if module.training != training:
-                module.training = training
-        for parameter, requires_grad in self._flags:
-            if parameter.requires_grad != requires_grad:
-                parameter.requires_grad_(requires_grad)
-        for generator, state in reversed(self._states):
-            generator.set_state(state)
-        for holder, old in self._contents:
-            if _holds_the_same(holder, old):
-                continue
-            if isinstance(holder, list):
-                holder[:] = old
-            else:
-                holder.update(old)
-                for key in holder.keys() - old:
-                    del holder[key]
+class _Running(threading.local):
+    recorder: "Recorder | None" = None
 
 
-def _holds_the_same(holder: Any, old: Any) -> bool:
-    if len(holder) != len(old):
-        return False
-    return all(map(is_, holder.values(), old.values()) if isinstance(holder, dict) else map(is_, holder, old))
+running = _Running()
+
+
+class _Leftover(torch_private.DataLessTensor):
+    """What a placeholder turns into if it outlives its recording."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            "This tensor has no data. `fn` stored it while lightning_inputgrad was tracing `fn`, and stored the real "
+            "one after it. Store intermediate results in a list, a tuple or an attribute, or return them."
+        )
+
+
+class _PythonCalls(TorchFunctionMode):
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return self._recorder.call(func, args, kwargs or {})
 
 
 class Recorder(torch_private.DispatchMode):
-    """The guards of one run. What ``fn`` computes without its input is computed for real."""
+    """The guards of one run. A subclass sees each of torch's Python functions, and each ATen operation."""
 
     def __init__(self, effects: Effects) -> None:
         super().__init__()
@@ -107,39 +74,56 @@ class Recorder(torch_private.DispatchMode):
         self.made: list[weakref.ref[Tensor]] = []
         self._effects = effects
         self._failure: str | None = None
-        self._thread = threading.get_ident()
         # The storages of the real tensors that `fn` has made, and those of them that it has not used as constants.
         self._fresh: set[int] = set()
         self._writable: set[int] = set()
         # Each constant as it was used: its storage, its address, and a copy if NumPy could rewrite it unnoticed.
         self._uses: list[tuple[Tensor, Any, int, Tensor | None]] = []
 
+    def call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def python_calls(self) -> TorchFunctionMode:
+        """Inside this block, torch's Python functions go through ``call``."""
+        return _PythonCalls(self)
+
+    def placeholder(self, state: object, layout: Layout, device: torch.device, requires_grad: bool = False) -> Tensor:
+        tensor = torch_private.data_less_plain_tensor(_Leftover, *layout, device, requires_grad)
+        self.adopt(tensor, state)
+        return tensor
+
+    def adopt(self, tensor: Tensor, state: object) -> None:
+        setattr(tensor, STATE, state)
+        self.made.append(weakref.ref(tensor))
+
     def fail(self, reason: str) -> NoReturn:
         # Kept, because `fn` may catch the exception and take another route than it would with real data.
-        self._failure = self._failure or reason
+        self._failure = self._failure or reason + users_line(sys._getframe())  # noqa: SLF001
         raise Unsupported(self._failure) from None
 
     def guarded(self, run: Callable[[], T]) -> T:
         """Raises ``Unsupported`` unless the recording holds. ``run`` must let go of its placeholders."""
-        hook = register_module_buffer_registration_hook(self._refuse_buffer)
+        running.recorder = self
         try:
             # Activation checkpointing would run parts of `fn` again later, on placeholders.
-            with torch.autograd.graph.disable_saved_tensors_hooks("saved tensors have hooks"), self:
+            no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks("saved tensors have hooks")
+            with register_module_buffer_registration_hook(_refuse_buffer), no_checkpoints, self:
                 result = run()
         except Exception as error:
             # If the fault is in `fn` itself, the run on real data raises it again, unchanged.
-            self.fail(f"`fn` raised {error!r} on a placeholder")
+            self._failure = self._failure or f"`fn` raised {error!r} on a placeholder"
+            traceback.clear_frames(error.__traceback__)
         finally:
-            hook.remove()
+            running.recorder = None
+        if escaped := [tensor for made in self.made if (tensor := made()) is not None]:
+            _take_back(escaped)
+            self._failure = self._failure or "`fn` keeps an intermediate result, or returns one without a derivative"
         if self._failure:
-            self.fail(self._failure)
+            raise Unsupported(self._failure)
         for tensor, storage, address, copy in self._uses:
             is_same = storage.resizable() if copy is None else torch.equal(tensor, copy)
             if not is_same or tensor.data_ptr() != address:
-                self.fail("`fn` gives a tensor other data, or hands it to NumPy, after using it")
-        for made in self.made:
-            if made() is not None:
-                self.fail("`fn` keeps an intermediate result, or returns one without a derivative")
+                raise Unsupported("`fn` gives a tensor other data, or hands it to NumPy, after using it")
         return result
 
     def use(self, tensor: Tensor) -> None:
@@ -154,11 +138,6 @@ class Recorder(torch_private.DispatchMode):
             with torch_private.without_dispatch_modes():
                 copy = tensor.detach().clone()
         self._uses.append((tensor, storage, tensor.data_ptr(), copy))
-
-    def check_grad_mode(self) -> None:
-        """Call for each operation on a placeholder."""
-        if not torch.is_grad_enabled() or torch_private.is_in_custom_forward():
-            raise Unsupported("it runs under `no_grad` or in a custom autograd function")
 
     def run_for_real(self, func: Any, operation: torch_private.Operation, args: tuple, kwargs: dict[str, Any]) -> Any:
         if operation.is_view and operation.name != "lift_fresh":
@@ -178,9 +157,37 @@ class Recorder(torch_private.DispatchMode):
         self._writable |= made
         return result
 
-    def _refuse_buffer(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
-        if threading.get_ident() == self._thread:
-            self.fail(f"`fn` assigns to the buffer {name!r}")
+
+def _refuse_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    if running.recorder is not None:
+        running.recorder.fail(f"`fn` assigns to the buffer {name!r}")
+
+
+def _take_back(escaped: list[Tensor]) -> None:
+    """Remove placeholders from the lists in which ``fn`` has collected them. Its next run appends the real tensors."""
+    for tensor in escaped:
+        vars(tensor).pop(STATE, None)
+        if torch_private.has_no_data(tensor):
+            tensor.__class__ = _Leftover
+    pending: list[Any] = escaped
+    while pending:
+        ids = set(map(id, pending))
+        holders = [holder for holder in gc.get_referrers(*pending) if holder is not pending and holder is not escaped]
+        pending = [holder for holder in holders if isinstance(holder, tuple)]
+        for holder in [holder for holder in holders if isinstance(holder, (list, deque))]:
+            for position in reversed([position for position, item in enumerate(holder) if id(item) in ids]):
+                del holder[position]
+        del holders
+
+
+def users_line(frame: FrameType) -> str:
+    """Names the innermost line of the user's code in the running ``fn``."""
+    for outer, line in traceback.walk_stack(frame):
+        if outer.f_code is Recorder.guarded.__code__:
+            break
+        if called_from_user_code(outer):
+            return f" (line {line} of {outer.f_code.co_filename})"
+    return ""
 
 
 def tensors_among(args: Sequence[Any]) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from lightning_inputgrad._utils.graph import without_autocast
 from lightning_inputgrad.ops._forward.program import Instruction, Orders, Program, Value
-from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Gradients, Saved, Setting
+from lightning_inputgrad.ops._forward.rules.operands import with_rows_open
+from lightning_inputgrad.ops._forward.steps import RESULT, Divide, Flags, Gradients, Multiply, Nonlinear, Saved, Setting
 from lightning_inputgrad.ops._forward.streams import Streams
-from lightning_inputgrad.ops._protocol import columns_of
+from lightning_inputgrad.ops._protocol import Singular, columns_of
 
 # The size of the widest jet. A CPU wants it near its cache. A GPU wants few, large kernels.
 CPU_CHUNK_BYTES = 2**20
@@ -19,6 +21,7 @@ GPU_CHUNK_BYTES = 2**27
 # Below this, reading the weights costs more than the cache saves.
 _FEWEST_POINTS = 16
 _MOST_OVERSIZE = 8
+_ENTRIES_SAMPLED = 1024
 # The widest jet of the smallest chunk may be this many times a usual one. More directions are taken in blocks.
 _BLOCK_CHUNKS = 4
 # Constants up to this size are made contiguous, which lays a weight out for the quickest product.
@@ -64,6 +67,12 @@ class Job(NamedTuple):
     directions: tuple[int, ...] | Tensor
     readings: tuple[Reading, ...]
 
+    def vectors(self, program: Program) -> Tensor:
+        """The directions as a tensor: ``(k, N, D)``, or ``(k, 1, D)`` for columns."""
+        if isinstance(self.directions, Tensor):
+            return self.directions
+        return _unit_vectors(self.directions, program.values[0].shape[1], program.dtype, program.device)
+
     def orders(self, program: Program, is_used: Sequence[bool]) -> Orders:
         """Those of a loss that uses some of the readings."""
         orders = [math.inf] * len(program.outputs)
@@ -71,6 +80,16 @@ class Job(NamedTuple):
             if flag:
                 orders[output] = min(orders[output], self.streams.orders[stream] if isinstance(stream, int) else 1)
         return tuple(orders)
+
+
+@lru_cache(32)
+def _unit_vectors(columns: tuple[int, ...], width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        vectors = torch.zeros(len(columns), 1, width, dtype=dtype, device=device)
+        # Filled one by one, since copying a list to a GPU would wait for it.
+        for vector, column in zip(vectors, columns, strict=True):
+            vector.select(1, column).fill_(1)
+    return vectors
 
 
 class Backend(Protocol):
@@ -97,7 +116,6 @@ def most_directions(program: Program, points: int) -> int:
 
 class _Scheduled(NamedTuple):
     instruction: Instruction
-    in_place: bool
     # `None` if no gradient passes through it.
     keeps: Sequence[int] | None
     last_reads: set[int]
@@ -106,7 +124,7 @@ class _Scheduled(NamedTuple):
 class Replay(Backend):
     def __init__(self, program: Program, job: Job, points: int, fused: bool = False) -> None:
         self._program, self._job, self._points, self._fused = program, job, points, fused
-        self._directions = job.directions if isinstance(job.directions, Tensor) else self._unit_vectors(job.directions)
+        self._directions = job.vectors(program)
         self._chunks: list[range] = []
         # For each chunk and step, the shapes and the positions that it has saved. The caller holds the tensors.
         self._saved: list[list[tuple[list[torch.Size], list[int]] | None]] = []
@@ -115,9 +133,9 @@ class Replay(Backend):
     def forward(self, sources: Sequence[Tensor], needs: Flags | None) -> tuple[list[Tensor], list[Tensor]]:
         program, readings = self._program, self._job.readings
         schedule, kept = _schedule(program, needs), []
-        self._chunks = self._split(keeps=needs is not None)
-        # Infinities are free to find on a CPU. A GPU would have to wait, so it looks only where they are likely.
-        is_checked = program.device.type == "cpu" or (program.has_poles and program.device.type != "meta")
+        self._chunks = chunks_of(program, len(self._job.streams), self._points, self._fused or needs is not None)
+        is_likely = program.has_poles or program.has_extreme_factor
+        is_checked = reads_values_for_free(program.device) or (is_likely and program.device.type != "meta")
         results = [
             sources[0].new_empty(reading.shape(program, self._points), dtype=program.outputs[reading.output].dtype)
             for reading in readings
@@ -171,42 +189,21 @@ class Replay(Backend):
 
     def recorded(self, sources: Sequence[Tensor]) -> list[Tensor]:
         """The results, in operations that autograd follows to any order."""
-        schedule = [entry._replace(in_place=False) for entry in _schedule(self._program, None)]
-        outputs, _ = self._run(schedule, range(self._points), self._shaped(sources))
+        outputs, _ = self._run(_schedule(self._program, None), range(self._points), self._shaped(sources))
         return [reading.take(outputs[reading.output], self._directions) for reading in self._job.readings]
-
-    def _unit_vectors(self, columns: Sequence[int]) -> Tensor:
-        # Filled one by one, since copying a list to a GPU would wait for it.
-        program = self._program
-        vectors = torch.zeros(len(columns), 1, program.values[0].shape[1], dtype=program.dtype, device=program.device)
-        for vector, column in zip(vectors, columns, strict=True):
-            vector.select(1, column).fill_(1)
-        return vectors
 
     def _shaped(self, sources: Sequence[Tensor]) -> list[Tensor]:
         """As jets with one stream."""
-        device, jets = self._program.device, []
+        device = self._program.device
+        jets = []
         for value, source in zip(self._program.sources, sources, strict=True):
-            jet = source.to(device, value.dtype, non_blocking=device.type != "cpu")
-            if jet.numel() <= LARGEST_COPY:
-                jet = jet.contiguous()
-            jets.append(
-                jet.reshape(1, *(-1 if axis == value.axis else length for axis, length in enumerate(value.shape)))
-            )
+            if source.dtype is not value.dtype or source.device != device:
+                source = source.to(device, value.dtype, non_blocking=device.type != "cpu")
+            if not source.is_contiguous() and source.numel() <= LARGEST_COPY:
+                source = source.contiguous()
+            shape = value.shape if value.axis is None else with_rows_open(value.shape, value.axis)
+            jets.append(source.reshape(1, *shape))
         return jets
-
-    def _split(self, keeps: bool) -> list[range]:
-        program, total, unit = self._program, self._points, _smallest_chunk(self._program)
-        # Jets that are kept leave the cache anyway, and a fused loop passes over them only once.
-        budget = _chunk_bytes(program.device) * (2 if self._fused or keeps else 1)
-        # Where most steps are far narrower than the widest, chunks for that one would leave them all overhead. Larger
-        # ones make a wave function 1.5 times as fast.
-        width, mean = program.size.widest, program.size.mean
-        if program.device.type == "cpu" and 2 * mean < width:
-            width = max(mean, width // _MOST_OVERSIZE)
-        size = max(budget // (len(self._job.streams) * width * program.dtype.itemsize), unit)
-        size = unit * math.ceil(total / math.ceil(total / size) / unit)
-        return [range(start, min(start + size, total)) for start in range(0, total, size)]
 
     def _directions_of(self, chunk: range) -> Tensor:
         return self._directions if self._directions.shape[1] == 1 else self._directions[:, chunk.start : chunk.stop]
@@ -234,11 +231,15 @@ class Replay(Backend):
             slots[0] = x.new_zeros(len(setting.streams), *x.shape)
             slots[0][0], slots[0][1 : 1 + len(directions)] = x, directions
         saved: list[Saved | None] = []
-        for (step, reads, writes), in_place, keeps, last_reads in schedule:
+        may_underflow = reads_values_for_free(program.device) or program.has_extreme_factor
+        checks_sizes = is_checked and may_underflow and not chunk.start
+        for (step, reads, writes), keeps, last_reads in schedule:
             operands = [slots[slot] for slot in reads]
-            slots[writes] = result = (step.forward_in_place if in_place else step.forward)(setting, operands)
+            slots[writes] = result = step.forward(setting, operands)
             if is_checked and writes in program.partly_read:
                 self.checksums.append(_checksum(result))
+            if checks_sizes and isinstance(step, (Nonlinear, Multiply, Divide)):
+                self._check_sizes([jet for jet in operands if jet.shape[0] > 1], isinstance(step, Nonlinear))
             if keeps is None:
                 saved.append(None)
             else:
@@ -247,6 +248,14 @@ class Replay(Backend):
             for slot in last_reads:
                 del slots[slot]
         return [slots[output.slot] for output in program.outputs], saved
+
+    def _check_sizes(self, jets: list[Tensor], is_nonlinear: bool) -> None:
+        """The units of a problem hold for all its points, so a few show whether its derivatives would underflow."""
+        limits = self._job.streams.least_sizes(self._program.dtype, bends=is_nonlinear or len(jets) > 1)
+        for jet in jets:
+            sizes = jet[1:].flatten(1)[:, :_ENTRIES_SAMPLED].abs().amax(1).tolist()
+            if any(0 < size < limit for size, limit in zip(sizes, limits, strict=True)):
+                raise Singular
 
     def _seeds(self, chunk: range, gradients: Gradients) -> dict[int, Tensor]:
         """The gradients of the outputs' jets, by slot. For complex numbers, they are the conjugates of torch's."""
@@ -274,25 +283,40 @@ class Replay(Backend):
         return gradients
 
 
+def chunks_of(program: Program, streams: int, points: int, are_large: bool) -> list[range]:
+    """Chunks ``are_large`` if their jets are kept and leave the cache anyway, or if a fused loop reads them."""
+    unit = _smallest_chunk(program)
+    budget = _chunk_bytes(program.device) * (2 if are_large else 1)
+    # Where most steps are far narrower than the widest, chunks for that one would leave them all overhead. Larger
+    # ones make a wave function 1.5 times as fast.
+    width = program.size.widest
+    if program.device.type == "cpu" and 2 * program.size.mean < width:
+        width = max(program.size.mean, width // _MOST_OVERSIZE)
+    largest = max(budget // (streams * width * program.dtype.itemsize), unit)
+    size = unit * math.ceil(points / math.ceil(points / largest) / unit)
+    return [range(start, min(start + size, points)) for start in range(0, points, size)]
+
+
+def reads_values_for_free(device: torch.device) -> bool:
+    """The host must wait for an accelerator, so there the values are checked only where trouble is likely."""
+    return device.type == "cpu"
+
+
 def _schedule(program: Program, needs: Flags | None) -> list[_Scheduled]:
-    """Which operand each step may overwrite, which tensors it must keep, and which it reads last."""
-    needing = program.needing_gradient(needs) if needs else set()
-    last_reader = {slot: instruction.writes for instruction in program.instructions for slot in instruction.reads}
-    last_reader.update({output.slot: -1 for output in program.outputs})
-    # Jets that no source, view or saved tensor shares memory with.
-    owned, schedule = {0}, []
-    for instruction in program.instructions:
-        step, reads, writes = instruction
-        keeps = step.keeps(tuple(slot in needing for slot in reads)) if writes in needing else None
-        owned -= {reads[position] for position in keeps or () if position != RESULT}
-        last_reads = {slot for slot in reads if last_reader[slot] == writes}
-        in_place = reads[0] in owned and reads[0] in last_reads and reads.count(reads[0]) == 1
-        if step.is_view and not in_place:
-            owned.discard(reads[0])
-        elif RESULT not in (keeps or ()):
-            owned.add(writes)
-        schedule.append(_Scheduled(instruction, in_place, keeps, last_reads))
-    return schedule
+    """Which tensors each step must keep, and which it reads last."""
+
+    def make() -> list[_Scheduled]:
+        needing = program.needing_gradient(needs) if needs else set()
+        last_reader = {slot: instruction.writes for instruction in program.instructions for slot in instruction.reads}
+        last_reader.update({output.slot: -1 for output in program.outputs})
+        schedule = []
+        for instruction in program.instructions:
+            step, reads, writes = instruction
+            keeps = step.keeps(tuple(slot in needing for slot in reads)) if writes in needing else None
+            schedule.append(_Scheduled(instruction, keeps, {slot for slot in reads if last_reader[slot] == writes}))
+        return schedule
+
+    return program.memo.get((_schedule, needs), make)
 
 
 def _chunk_bytes(device: torch.device) -> int:

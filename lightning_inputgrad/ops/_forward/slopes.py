@@ -5,7 +5,7 @@ are zero. The formulas call methods and no function of torch, so that the kernel
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import methodcaller
@@ -19,6 +19,38 @@ from lightning_inputgrad.ops._forward import jets, streams
 from lightning_inputgrad.ops._protocol import Unsupported
 
 Slopes = Callable[[Tensor, int], list[Tensor]]
+# Marks the places of the tensors among the arguments of an `Elementwise`.
+TENSOR = object()
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """An ATen operation as a function of its tensors. Without a ``pattern`` of arguments, it takes only tensors."""
+
+    func: Any
+    pattern: tuple = ()
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def arguments(self, tensors: Sequence[Any]) -> list[Any]:
+        remaining = iter(tensors)
+        return [*(next(remaining) if item is TENSOR else item for item in self.pattern), *remaining]
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        return self.func(*self.arguments(tensors), **dict(self.options))
+
+
+@dataclass(frozen=True)
+class ByAutograd:
+    """The slopes of any pointwise function. The kernel's symbols need its ``formula``, which takes its options."""
+
+    function: Elementwise
+    formula: Callable[..., Callable[..., list[Tensor]]] | None
+
+    def __call__(self, v: Tensor, order: int) -> list[Tensor]:
+        if isinstance(v, Tensor):
+            return by_autograd(self.function, v, order)
+        assert self.formula is not None
+        return self.formula(*self.function.pattern[1:], **dict(self.function.options))(v, order, self.function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +68,10 @@ class Quadratic:
     def from_value(self, value: Tensor, order: int) -> list[Tensor]:
         if not self.square:
             return [value] * (order + 1)
-        start = value if self.linear else _scalar(value, self.constant)
+        start = value if self.linear else scalar(value, self.constant)
         slopes = [value, start.addcmul(value, value, value=self.square)]
         for k in range(1, order):
-            total = slopes[k] if self.linear else _scalar(value, 0)
+            total = slopes[k] if self.linear else scalar(value, 0)
             for j in range(k // 2 + 1):
                 weight = self.square * math.comb(k, j) * (1 if 2 * j == k else 2)
                 total = total.addcmul(slopes[j], slopes[k - j], value=weight)
@@ -52,7 +84,7 @@ SIGMOID = Quadratic(methodcaller("sigmoid"), 0, 1, -1)
 EXP = Quadratic(methodcaller("exp"), 0, 1, 0)
 
 
-def _scalar(like: Tensor, value: float) -> Tensor:
+def scalar(like: Tensor, value: float) -> Tensor:
     is_traced = type(like) is not Tensor
     return like.new_full((), value) if is_traced else _shared_scalar(value, like.dtype, like.device)
 
@@ -70,16 +102,16 @@ def _periodic(function: Callable, derivative: Callable, sign: int, v: Tensor, or
     return slopes
 
 
-def _times_argument(v: Tensor, gate: list[Tensor]) -> list[Tensor]:
+def times_argument(v: Tensor, gate: list[Tensor]) -> list[Tensor]:
     """The slopes of ``v * gate(v)``."""
     higher = ((v * gate[k]).add_(gate[k - 1], alpha=k) for k in range(2, len(gate)))
     return [v * gate[0], gate[0].addcmul(v, gate[1]), *higher]
 
 
-def _gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor]:
+def gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor]:
     """The slopes of ``height * exp(-v**2 / width)``, by Hermite's recurrence."""
-    zero = _scalar(v, 0)
-    slopes = [_scalar(v, math.log(height)).addcmul(v, v, value=-1 / width).exp_()]
+    zero = scalar(v, 0)
+    slopes = [scalar(v, math.log(height)).addcmul(v, v, value=-1 / width).exp_()]
     for k in range(order):
         lower = slopes[k - 1] * (-2 * k / width) if k else zero
         slopes.append(lower.addcmul(v, slopes[k], value=-2 / width))
@@ -87,22 +119,22 @@ def _gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor
 
 
 def _erf(v: Tensor, order: int) -> list[Tensor]:
-    return [v.erf(), *_gaussian(v, order - 1, 1, 2 / math.sqrt(math.pi))]
+    return [v.erf(), *gaussian(v, order - 1, 1, 2 / math.sqrt(math.pi))]
 
 
 def _silu(v: Tensor, order: int) -> list[Tensor]:
-    return _times_argument(v, SIGMOID(v, order))
+    return times_argument(v, SIGMOID(v, order))
 
 
 def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
     if approximate == "tanh":
         return _gelu_tanh(v, order)
-    gate = _scalar(v, 0.5).add((v * math.sqrt(0.5)).erf_(), alpha=0.5)
+    gate = scalar(v, 0.5).add((v * math.sqrt(0.5)).erf_(), alpha=0.5)
     # With the density p, f' = gate + v p and f'' = 2 p - v^2 p. From there on, f^(k) = p^(k-2) - p^(k).
-    density = _gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
+    density = gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
     slopes = [v * gate, gate.addcmul(v, density[0])]
     if order == 2:
-        return [*slopes, _scalar(v, 2).addcmul(v, v, value=-1).mul_(density[0])]
+        return [*slopes, scalar(v, 2).addcmul(v, v, value=-1).mul_(density[0])]
     return [*slopes, *(density[k - 2] - density[k] for k in range(2, order + 1))]
 
 
@@ -110,19 +142,25 @@ def _gelu_tanh(v: Tensor, order: int) -> list[Tensor]:
     # The gate is sigmoid(a v + b v^3), so the chain rule gives its slopes.
     a = 2 * math.sqrt(2 / math.pi)
     b, square = 0.044715 * a, v * v
-    inner = [(a * v).addcmul(v, square, value=b), _scalar(v, a).add(square, alpha=3 * b), 6 * b * v]
-    inner = [*inner, _scalar(v, 6 * b), *[_scalar(v, 0)] * order][: order + 1]
-    outer = SIGMOID(inner[0], order)
-    gate = [outer[0], *(v.clone() for _ in range(order))]
+    inner = [(a * v).addcmul(v, square, value=b), scalar(v, a).add(square, alpha=3 * b), 6 * b * v]
+    inner = [*inner, scalar(v, 6 * b), *[scalar(v, 0)] * order][: order + 1]
+    return times_argument(v, composed(SIGMOID, inner))
+
+
+def composed(outer: Slopes, inner: list[Tensor]) -> list[Tensor]:
+    """The slopes of ``outer(inner(v))``, from all those of ``inner``."""
+    order = len(inner) - 1
+    values = outer(inner[0], order)
+    result = [values[0], *(inner[0].clone() for _ in range(order))]
     line = streams.mixed(streams.closure(((0,) * order,)))
-    jets.chain(line, outer, [part.expand_as(v) for part in inner], gate)
-    return _times_argument(v, gate)
+    jets.chain(line, values, [part.expand_as(inner[0]) for part in inner], result)
+    return result
 
 
 def softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
     if isinstance(v, Tensor):  # torch's own slope is exactly 1 above the threshold
         value = F.softplus(v, beta, threshold)
-        first = torch.ops.aten.softplus_backward(_scalar(v, 1).expand_as(v), v, beta, threshold)
+        first = torch.ops.aten.softplus_backward(scalar(v, 1).expand_as(v), v, beta, threshold)
     else:
         value, first = v.softplus_and_slope(beta, threshold)
     gate = SIGMOID.from_value(first, order - 1)[:order]
@@ -131,7 +169,7 @@ def softplus(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> l
 
 def softplus_without_denormals(v: Tensor, order: int, beta: float = 1, threshold: float = 20) -> list[Tensor]:
     """Nothing falls below 1e-13. With a steep ``beta``, denormal numbers make an Intel CPU three times as slow."""
-    return softplus(v.clamp_min(-30 / beta) if beta > 0 else v, order, beta, threshold)
+    return softplus(v.clamp_min(-30 / beta) if beta > 0 and isinstance(v, Tensor) else v, order, beta, threshold)
 
 
 def _relu(v: Tensor, order: int) -> list[Tensor]:
@@ -140,12 +178,17 @@ def _relu(v: Tensor, order: int) -> list[Tensor]:
 
 
 def _leaky_relu(v: Tensor, order: int, negative_slope: float = 0.01) -> list[Tensor]:
-    first = torch.where(v > 0, _scalar(v, 1), _scalar(v, negative_slope))
+    first = scalar(v, 1).where(v.gt(0), scalar(v, negative_slope))
     return [v * first, first]
 
 
 def _abs(v: Tensor, order: int) -> list[Tensor]:
     return [v.abs(), v.sign()]
+
+
+def _exp2(v: Tensor, order: int) -> list[Tensor]:
+    value = v.exp2()
+    return [value * math.log(2) ** k for k in range(order + 1)]
 
 
 def power(v: Tensor, order: int, exponent: float) -> list[Tensor]:
@@ -190,16 +233,17 @@ def by_autograd(function: Callable[[Tensor], Tensor], v: Tensor, order: int) -> 
 WRITTEN_OUT: dict[str, Callable[..., list[Tensor]]] = {
     "abs": _abs,
     "cos": partial(_periodic, methodcaller("cos"), lambda v: -v.sin(), -1),
-    "cosh": partial(_periodic, torch.cosh, torch.sinh, 1),
+    "cosh": partial(_periodic, methodcaller("cosh"), methodcaller("sinh"), 1),
     "erf": _erf,
     "exp": EXP,
+    "exp2": _exp2,
     "gelu": _gelu,
     "leaky_relu": _leaky_relu,
     "relu": _relu,
     "sigmoid": SIGMOID,
     "silu": _silu,
     "sin": partial(_periodic, methodcaller("sin"), methodcaller("cos"), -1),
-    "sinh": partial(_periodic, torch.sinh, torch.cosh, 1),
+    "sinh": partial(_periodic, methodcaller("sinh"), methodcaller("cosh"), 1),
     "softplus": softplus,
     "tanh": TANH,
 }

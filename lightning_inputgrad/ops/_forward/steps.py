@@ -7,9 +7,11 @@ A step's tensors are jets: they have the streams as their first axis. One with a
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import jets, pointwise
@@ -57,20 +59,12 @@ class Step:
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         raise NotImplementedError
 
-    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        """``forward``, free to overwrite the first operand. That saves up to a third of an evaluation's memory."""
-        return self.forward(setting, operands)
-
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         raise NotImplementedError
 
     def spread(self, operands: list[Tensor]) -> Tensor:
         """From values that are NaN in places, a result that is NaN wherever it could depend on those."""
         return self.forward(Setting(VALUE_ONLY), operands)
-
-
-def _can_hold(target: Tensor, other: Tensor) -> bool:
-    return all(needed in (1, length) for length, needed in zip(target.shape, other.shape, strict=True))
 
 
 @dataclass
@@ -86,6 +80,16 @@ class Plain(Step):
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         return self.function(*(operand[:1].detach() for operand in operands))
+
+
+class Extreme(Plain):
+    """``amax``, ``amin``, ``argmax`` or ``argmin`` along those axes of a jet."""
+
+    def __init__(self, name: str, dtype: torch.dtype, axes: list[int]) -> None:
+        dim = axes[0] if name.startswith("arg") else axes
+        super().__init__(partial(getattr(torch, name), dim=dim, keepdim=True), dtype)
+        self.name = name
+        self.axes = axes
 
 
 # --- Linear steps ---
@@ -106,6 +110,18 @@ class LinearMap(Step):
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         return [self.adjoint(gradient, saved.shapes[0])]
+
+
+class Rearrange(LinearMap):
+    """Each entry of its result is an entry of its operand."""
+
+
+class Sum(LinearMap):
+    def __init__(self, axes: list[int]) -> None:
+        super().__init__(
+            lambda jet: jet.sum(axes, keepdim=True), lambda gradient, shape: gradient.expand(shape).contiguous()
+        )
+        self.axes = axes
 
 
 class Lift(Step):
@@ -140,14 +156,9 @@ class Add(Step):
         a, b = operands
         if len(a) == len(b):
             return torch.add(a, b, alpha=self.alpha)
-        return self.forward_in_place(setting, [torch.broadcast_tensors(a, b)[0].clone(), b])
-
-    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        a, b = operands
-        if not _can_hold(a, b):
-            return self.forward(setting, operands)
-        a[: len(b)].add_(b, alpha=self.alpha)
-        return a
+        result = torch.broadcast_tensors(a, b)[0].clone()
+        result[:1].add_(b, alpha=self.alpha)
+        return result
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         first, second = saved.shapes
@@ -164,10 +175,6 @@ class Divide(Step):
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         return operands[0] / operands[1]
-
-    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        a, b = operands
-        return a.div_(b) if _can_hold(a, b) else a / b
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         return gradient.div_(saved.kept[1]).sum_to_size(saved.shapes[0]), None
@@ -191,6 +198,30 @@ class Where(Step):
     def spread(self, operands: list[Tensor]) -> Tensor:
         mask, a, b = operands
         return mask + a + b
+
+
+@dataclass
+class Take(Step):
+    """``torch.gather``. Its operands are the index and the source."""
+
+    axis: int
+    drops_entries = True
+
+    def keeps(self, wanted: Flags) -> Sequence[int]:
+        return [0]
+
+    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
+        index, source = operands
+        return source.gather(self.axis, index.expand(len(source), *index.shape[1:]))
+
+    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
+        return None, gradient.new_zeros(saved.shapes[1]).scatter_add_(
+            self.axis, saved.kept[0].expand_as(gradient), gradient
+        )
+
+    def spread(self, operands: list[Tensor]) -> Tensor:
+        index, source = operands
+        return source.sum(self.axis, keepdim=True).gather(self.axis, index)
 
 
 # --- Products ---
@@ -225,10 +256,6 @@ class Multiply(Product):
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         return jets.product(setting.streams, torch.mul, *operands)
 
-    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        a, b = operands
-        return a.mul_(b) if len(b) == 1 and _can_hold(a, b) else self.forward(setting, operands)
-
     def adjoint(self, position: int) -> jets.Bilinear:
         return torch.mul
 
@@ -250,8 +277,8 @@ class Linear(Product):
     is_transposed: bool = False
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        rows, (matrix,), *bias = operands
-        result = rows @ (matrix.T if self.is_transposed else matrix)
+        rows, matrix, *bias = operands
+        result = F.linear(rows, matrix[0]) if self.is_transposed else rows @ matrix[0]
         if bias:
             result[:1].add_(bias[0])
         return result
@@ -317,10 +344,7 @@ class Pointwise(Nonlinear):
         return [RESULT if isinstance(self.slopes, Quadratic) else 0]
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], in_place=False)
-
-    def forward_in_place(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0], in_place=True)
+        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0])
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         (kept,) = saved.kept.values()

@@ -11,6 +11,8 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+import torch
+
 from lightning_inputgrad.ops._protocol import Index
 
 
@@ -43,6 +45,14 @@ class Streams:
     @property
     def order(self) -> int:
         return self.orders[-1]
+
+    def least_sizes(self, dtype: torch.dtype, bends: bool) -> list[float]:
+        """For each derivative, the size below which it may underflow in a step, as with lengths in metres.
+
+        A step that ``bends`` multiplies lower derivatives by each other to get the highest.
+        """
+        least = torch.finfo(dtype).tiny / torch.finfo(dtype).eps
+        return [least ** (order / self.order if bends else 1) for order in self.orders[1:]]
 
 
 @lru_cache(64)

@@ -20,7 +20,7 @@ from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 # A column of `x`, or a vector for each row.
 Direction = int | Tensor
 # Calls a function with the arguments that a matrix stands for, and gives its result as a matrix.
-Layout = Callable[[Callable[..., Any], Tensor], Tensor]
+AsMatrices = Callable[[Callable[..., Any], Tensor], Tensor]
 
 
 # Small backward passes spend their time in overhead, which they share if they run as one batch. That makes the
@@ -38,7 +38,7 @@ class ReversePass(Engine):
     def __init__(
         self,
         fn: Callable[..., Any],
-        layout: Layout,
+        layout: AsMatrices,
         x: Tensor,
         allow_graph: bool,
         order: int = HIGHEST_ORDER,

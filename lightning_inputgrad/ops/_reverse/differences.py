@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_inputgrad._upstream import torch_private
+
 # As shares of the spread of a column.
 STEPS = [4.0**-power for power in range(1, 11)]
 # Differences count only at a step where those of the next finer one are this close to them.
@@ -10,6 +12,15 @@ STEPS = [4.0**-power for power in range(1, 11)]
 _LARGEST_UNCERTAINTY, _FEW_POINTS = 0.1, 30
 # A smaller disagreement, or one at fewer of the points, may be an artefact of the differences.
 _TOLERANCE, _LEAST_SHARE_OF_POINTS = 0.02, 0.2
+
+# TF32 keeps as many digits as half precision.
+_TF32_EPS = torch.finfo(torch.float16).eps
+
+
+def precision_of(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative rounding error of a network that computes in this dtype."""
+    is_rounded = dtype == torch.float32 and torch_private.rounds_products(device)
+    return _TF32_EPS if is_rounded else torch.finfo(dtype).eps
 
 
 def disagreeing(derivative: Tensor, slopes: Tensor, rounding: Tensor, negligible: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils import seeding
 from lightning_inputgrad._utils.containers import tensors_in
 from lightning_inputgrad._utils.graph import leaves_behind, nodes_behind, refusing_derivative
+from lightning_inputgrad.ops._reverse.differences import precision_of
 from lightning_inputgrad.ops._reverse.safe_kernels import UNSAFE, SafeKernels
 
 _DATA: Any = Tensor.data
@@ -68,7 +69,8 @@ class Inspection(SafeKernels):
         if func in _BACKWARD_PASSES and not kwargs.get("create_graph") and self._is_from_x(args[0]):
             if func is not torch.autograd.grad:
                 raise RuntimeError(_WITHOUT_GRAPH)
-            return tuple(refusing_derivative(_WITHOUT_GRAPH, gradient, self._x) for gradient in func(*args, **kwargs))
+            gradients = self._call_safely(func, args, kwargs)
+            return tuple(refusing_derivative(_WITHOUT_GRAPH, gradient, self._x) for gradient in gradients)
         result = self._call_safely(func, args, kwargs) if func in UNSAFE else func(*args, **kwargs)
         if func in _SPECIAL and not result.requires_grad and self._is_from_x(args):
             return refusing_derivative(_no_derivative(func), result, self._x)
@@ -121,7 +123,7 @@ def couples_points(x: Tensor, y: Tensor) -> bool:
     if len(x) < 2 or not y.requires_grad or x.is_meta:
         return False
     # A shift by the largest entry of all, which cancels, leaves some rounding.
-    tolerance = math.sqrt(torch.finfo(x.dtype).eps)
+    tolerance = math.sqrt(precision_of(x.dtype, x.device))
     for is_chosen in halves(x):
         (gradient,) = torch.autograd.grad(y, x, is_chosen * uneven_weights(y), retain_graph=True, allow_unused=True)
         if gradient is not None:

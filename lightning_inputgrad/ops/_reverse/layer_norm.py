@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import can_correct_by_hooks
-from lightning_inputgrad.ops._written_out import affine_by_channel
+from lightning_inputgrad.ops._written_out import affine_by_channel, standardized
 
 Tensors = Sequence[Any]  # with `None` for a missing weight or gradient
 # Where the gradient of the output, the input and the weight stand among the inputs of the fused backward kernel.
@@ -61,10 +61,10 @@ def fused_instance_norm(
 
 def _first_derivatives(shape: tuple[int, ...], eps: float, seed: Tensor, input: Tensor, weight: Any) -> Tensors:
     """By the input, the weight and the bias."""
-    mean = partial(torch.mean, dim=tuple(range(-len(shape), 0)), keepdim=True)
-    centred = input - mean(input)
-    inverse_deviation = (mean(centred.square()) + eps).rsqrt()
-    normalized, scaled = centred * inverse_deviation, seed if weight is None else seed * weight
+    dims = tuple(range(-len(shape), 0))
+    mean = partial(torch.mean, dim=dims, keepdim=True)
+    normalized, _, inverse_deviation = standardized(input, dims, eps)
+    scaled = seed if weight is None else seed * weight
     by_input = inverse_deviation * (scaled - mean(scaled) - normalized * mean(scaled * normalized))
     return by_input, (seed * normalized).sum_to_size(shape), seed.sum_to_size(shape)
 

@@ -27,7 +27,18 @@ _LAYER_NORMS = {F.layer_norm, torch.layer_norm}
 _RMS_NORMS = {getattr(owner, "rms_norm", None) for owner in (F, torch)}  # from torch 2.4 on
 _DISTANCES: dict[Any, Callable[..., Tensor]] = {torch.cdist: _written_out.cdist, F.pdist: _written_out.pdist}
 _LOGADDEXPS = {torch.logaddexp, Tensor.logaddexp}
-UNSAFE = frozenset({*_LAYER_NORMS, *_RMS_NORMS, F.instance_norm, *_DISTANCES, *_LOGADDEXPS, torch.polar, *RNN_KERNELS})
+UNSAFE = frozenset(
+    {
+        torch.autograd.grad,
+        *_LAYER_NORMS,
+        *_RMS_NORMS,
+        F.instance_norm,
+        *_DISTANCES,
+        *_LOGADDEXPS,
+        torch.polar,
+        *RNN_KERNELS,
+    }
+)
 
 
 class SafeKernels(TorchFunctionMode):
@@ -43,6 +54,9 @@ class SafeKernels(TorchFunctionMode):
         return self._call_safely(func, args, kwargs or {}) if func in UNSAFE else func(*args, **kwargs or {})
 
     def _call_safely(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad:  # a force field takes its own forces, and would free the graph that we need
+            keeping: dict[str, Any] = {**kwargs, "retain_graph": True}
+            return func(*args, **keeping)
         if func in RNN_KERNELS:
             with WITHOUT_CUDNN:
                 return func(*args, **kwargs)
@@ -108,7 +122,7 @@ def _redo_layer_norm(node: Any) -> tuple[Tensor, list[Tensor]]:
     dims = range(-len(shape), 0)
     with torch.no_grad():  # the node does not keep `eps`
         eps = widened(inverse_deviation) ** -2 - widened(input).var(tuple(dims), correction=0, keepdim=True)
-    return affine(standardized(input, dims, eps), weight, None), inputs
+    return affine(standardized(input, dims, eps)[0], weight, None), inputs
 
 
 def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]] | None:
@@ -117,7 +131,7 @@ def _redo_batch_norm(node: Any) -> tuple[Tensor, list[Tensor]] | None:
     # Instance norm runs as a batch norm too.
     inputs = input, weight = _aliases(*torch_private.saved(node, "input", "weight"))
     (eps,) = torch_private.saved(node, torch_private.BATCH_NORM_NODES[type(node).__name__])
-    normalized = standardized(input, [0, *range(2, input.ndim)], eps)
+    normalized, _, _ = standardized(input, [0, *range(2, input.ndim)], eps)
     return affine_by_channel(normalized, weight, None), inputs
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import check_floating
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
+from lightning_inputgrad.ops._reverse.differences import precision_of
 
 _INTERACTING = (
     "The structures of `fn(x)` depend on each other, so none has a Hessian of its own. Check that `batch` is the index "
@@ -43,6 +44,13 @@ def energies(batch: Tensor, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor
     return result.reshape(-1, 1)
 
 
+def numbers_of_atoms(batch: Tensor, sizes: Tensor) -> Tensor:
+    """The position of each atom within its structure, for structures of these ``sizes``."""
+    by_structure = batch.argsort(stable=True)
+    starts = (sizes.cumsum(0) - sizes)[batch[by_structure]]
+    return torch.empty_like(batch).index_put_((by_structure,), torch.arange(len(batch), device=batch.device) - starts)
+
+
 class StructurePass(ReversePass):
     """``x`` holds the atoms, and ``fn`` gives a row for each structure."""
 
@@ -53,12 +61,9 @@ class StructurePass(ReversePass):
         """An ``(n, D, n, D)`` tensor for each structure."""
         (slope,) = self._slopes(again=True)
         self._check_structures(slope, batch)
-        (atoms, width), sizes = self._x.shape, batch.bincount(minlength=len(self._y))
-        # The number of each atom within its structure.
-        by_structure, numbers = batch.argsort(stable=True), torch.empty_like(batch)
-        numbers[by_structure] = (
-            torch.arange(atoms, device=batch.device) - (sizes.cumsum(0) - sizes)[batch[by_structure]]
-        )
+        width = self._x.shape[1]
+        sizes = batch.bincount(minlength=len(self._y))
+        numbers = numbers_of_atoms(batch, sizes)
         axes, largest = torch.eye(width, dtype=slope.dtype, device=slope.device), int(sizes.max())
         parts, keys = [], []
         for number in range(largest):
@@ -83,7 +88,7 @@ class StructurePass(ReversePass):
         expected = (factors[batch] ** 2 * self._pull(slope, displacements)).detach()
         got = self._pull(scaled_slope, factors[batch] * displacements).detach()
         sizes = expected.abs().nan_to_num(0, 0, 0)
-        tolerance = math.sqrt(max(torch.finfo(self._x.dtype).eps, torch.finfo(self._y.dtype).eps))
+        tolerance = math.sqrt(max(precision_of(tensor.dtype, tensor.device) for tensor in (self._x, self._y)))
         if ((got - expected).abs() > tolerance * (sizes.amax(1, keepdim=True) + sizes.mean())).any():
             raise ValueError(_INTERACTING)
 

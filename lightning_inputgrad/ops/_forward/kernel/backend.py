@@ -1,9 +1,8 @@
 """Doing a job of the forward engine in one call of the compiled kernel."""
 
-import ctypes
 import math
-import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +10,11 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._forward.kernel import plan
 from lightning_inputgrad.ops._forward.kernel.library import Library
-from lightning_inputgrad.ops._forward.kernel.symbols import Plan
-from lightning_inputgrad.ops._forward.kernel.trace import TracedProgram
+from lightning_inputgrad.ops._forward.kernel.lowering import FlatProgram
+from lightning_inputgrad.ops._forward.kernel.operations import Plan
+from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.replay import Backend, Job
+from lightning_inputgrad.ops._forward.rules.operands import with_rows_open
 from lightning_inputgrad.ops._forward.steps import Flags, Gradients
 from lightning_inputgrad.ops._protocol import Singular
 
@@ -21,60 +22,67 @@ from lightning_inputgrad.ops._protocol import Singular
 MOST_DIRECTIONS = 32
 # Beyond this, the backward pass computes the jets again. That costs a third more, and fresh memory is slow too.
 MOST_KEPT_BYTES = 2**28
-# The vector operations that repay waking a thread.
-_WORK_FOR_A_THREAD = 100_000
 
 
 class Kernel(Backend):
-    def __init__(self, library: Library, program: TracedProgram, job: Job) -> None:
-        self._library, self._program, self._job = library, program, job
-        self._vectors = [] if isinstance(job.directions, tuple) else list(job.directions)
+    def __init__(self, library: Library, program: Program, flat: FlatProgram, job: Job) -> None:
+        self._library = library
+        self._program = program
+        self._flat = flat
+        self._job = job
+        self._directions = job.vectors(program).contiguous().unbind()
+        has_own_directions = isinstance(job.directions, Tensor)
+        self._task = plan.Task(job.streams, has_own_directions, job.readings, program.dtype, library.tile)
         self.checksums = []
 
     def forward(self, sources: Sequence[Tensor], needs: Flags | None) -> tuple[list[Tensor], list[Tensor]]:
-        program, x, tile = self._program, sources[0], self._library.tile
+        x = sources[0]
         points = x.shape[0]
-        chosen, kept = self._plan(plan.forward_plan, needs), []
+        kept = []
         if needs is not None:
-            entries = math.ceil(points / tile) * tile * chosen.kept_rows
-            if entries * program.dtype.itemsize <= MOST_KEPT_BYTES:
+            task = self._task._replace(keeps_for=self._reached(needs, (True,) * len(self._job.readings)))
+            tile = self._library.tile
+            entries = math.ceil(points / tile) * tile * self._plan(plan.forward_plan, task).kept_rows
+            if entries * x.element_size() <= MOST_KEPT_BYTES:
+                self._task = task
                 kept.append(x.new_empty(entries))
-            else:
-                chosen = self._plan(plan.forward_plan, None)
-        results = [x.new_empty(reading.shape(program, points)) for reading in self._job.readings]
-        if not self._run(chosen, [*sources, *self._vectors, *results], kept, points):
+        results = [x.new_empty(reading.shape(self._program, points)) for reading in self._job.readings]
+        tensors = [*self._laid_out(sources), *self._directions, *results]
+        if not self._library.run(self._plan(plan.forward_plan, self._task), tensors, kept, x):
             raise Singular
         return results, kept
 
     def backward(
         self, sources: Sequence[Tensor], kept: Sequence[Tensor], gradients: Gradients, needs: Flags
     ) -> Gradients:
-        program, x, is_used = self._program, sources[0], tuple([gradient is not None for gradient in gradients])
-        _, is_reached = program.wanted(needs, self._job.orders(program, is_used))
-        totals = [
-            torch.zeros_like(source, memory_format=torch.contiguous_format) if flag else None
-            for source, flag in zip(sources, is_reached, strict=True)
-        ]
-        chosen = self._plan(plan.backward_plan, needs, is_used, bool(kept))
+        x = sources[0]
+        is_reached = self._reached(needs, tuple([gradient is not None for gradient in gradients]))
         # A gradient may be a lazy zero or a lazy negative, whose memory is missing or says something else.
         copies = [None if gradient is None else x.new_empty(gradient.shape).copy_(gradient) for gradient in gradients]
-        self._run(chosen, [*sources, *self._vectors, *copies, *totals], kept, x.shape[0])
-        return totals
+        # Under `taylor`, autograd sends zeros to the derivatives that the loss does not use.
+        is_used = tuple([copy is not None and (len(copies) < 3 or bool(copy.any())) for copy in copies])
+        laid_out = self._laid_out(sources)
+        totals = [torch.zeros_like(source) if flag else None for source, flag in zip(laid_out, is_reached, strict=True)]
+        chosen = self._plan(plan.backward_plan, self._task, is_reached, is_used)
+        self._library.run(chosen, [*laid_out, *self._directions, *copies, *totals], kept, x)
+        return [
+            total.movedim(0, value.axis).reshape(source.shape) if value.axis and total is not None else total
+            for total, source, value in zip(totals, sources, self._program.sources, strict=True)
+        ]
+
+    def _reached(self, needs: Flags, is_used: Flags) -> Flags:
+        return self._program.wanted(needs, self._job.orders(self._program, is_used))[1]
+
+    def _laid_out(self, sources: Sequence[Tensor]) -> list[Tensor]:
+        """Contiguous, in the program's dtype, and with the points first."""
+        dtype = self._program.dtype
+        tensors = []
+        for source, value in zip(sources, self._program.sources, strict=True):
+            if value.axis:
+                source = source.reshape(with_rows_open(value.shape, value.axis)).movedim(value.axis, 0)
+            is_ready = source.dtype is dtype and source.is_contiguous() and not source.is_neg()
+            tensors.append(source if is_ready else source.detach().to(dtype).resolve_neg().contiguous())
+        return tensors
 
     def _plan(self, make: Any, *options: Any) -> Plan:
-        program, (streams, directions, readings), tile = self._program, self._job, self._library.tile
-        key = make, streams, len(self._vectors) or directions, readings, tile, options
-        if (found := program.memo.get(key)) is None:
-            found = program.memo[key] = make(program, self._job, tile, *options)
-        return found
-
-    def _run(self, chosen: Plan, tensors: list[Any], kept: Sequence[Tensor], points: int) -> bool:
-        library = self._library
-        tiles = math.ceil(points / library.tile)
-        parts = max(min(torch.get_num_threads(), tiles, tiles * chosen.work // _WORK_FOR_A_THREAD), 1)
-        workspaces = tensors[0].new_empty(parts * chosen.workspace_rows * library.tile)
-        # In a list of their own, so that the copies live until the call is over.
-        tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-        addresses = struct.pack(f"{len(tensors)}P", *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-        kept_address = kept[0].data_ptr() if kept else None
-        return library.run(ctypes.addressof(chosen), addresses, workspaces.data_ptr(), kept_address, points, parts)
+        return self._flat.plans.get((make, options), partial(make, self._flat, *options))

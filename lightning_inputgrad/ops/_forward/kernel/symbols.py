@@ -1,81 +1,16 @@
-"""Writing down the operations of ``tiles.cpp``, by arithmetic on symbols that stand in for tensors."""
+"""Writes down the operations of ``tiles.cpp``, by arithmetic on symbols that stand in for tensors.
 
-import ctypes
-from collections import defaultdict
+The formulas in ``slopes`` and ``jets`` run once on symbols. ``a * b + 2 * c`` then only collects two terms, and becomes
+one ``PRODUCTS`` operation when its result is needed as a factor. So the kernel needs no formula for a derivative.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import partialmethod
+from typing import Any
 
-
-class Code(IntEnum):
-    """What an operation does. ``x`` and ``y`` are the factors of its first term."""
-
-    BROADCAST = 0  # a vector of constants, the same for each point
-    PACK = 1  # a matrix of `width` by `inner_width`, for MATMUL
-    LOAD = 2  # the tile's part of a tensor
-    LOAD_GRADIENT = 3
-    STORE = 4  # x, into the tile's part of a tensor
-    CHECK = 5  # notes whether x is finite
-    PRODUCTS = 6  # the number plus the terms, each of which has two factors
-    DIVIDE = 7  # x / y
-    REPEAT = 8  # the single row x, `width` times
-    SUM = 9  # of the `width` rows of x
-    MATMUL = 10  # the packed y times x, plus the tensor if there is one
-    OUTER = 11  # adds the outer products of the terms' factors to the result, summed over the points
-    EXP = 12
-    TANH = 13
-    SIGMOID = 14
-    ERF = 15
-    SOFTPLUS = 16  # the number is the threshold
-    SOFTPLUS_SLOPE = 17
-    SINE_AND_COSINE = 18  # one after the other
-    HAND_IN_ROWS = 19  # adds x to a tensor, summed over the lanes
-    HAND_IN_MATRIX = 20  # adds the result of OUTER to a tensor
-
-
-@dataclass(eq=False)
-class Block:
-    """Rows that are allocated together. One that ``lasts`` is not written anew for each tile."""
-
-    size: int
-    lasts: bool
-
-
-class Rows(NamedTuple):
-    block: Block
-    start: int = 0
-
-
-class Term(NamedTuple):
-    """``weight * left * right``, of which the last or both may be missing."""
-
-    weight: float
-    left: Rows | None = None
-    right: Rows | None = None
-
-
-class View(NamedTuple):
-    """Entry ``(i, j)`` is at ``offset + i * stride + j * step`` in the call's tensor of that number."""
-
-    tensor: int = -1
-    offset: int = 0
-    stride: int = 0
-    step: int = 1
-
-
-class Operation(NamedTuple):
-    code: Code
-    width: int
-    result: Rows | None
-    terms: Sequence[Term] = ()
-    view: View = View()
-    inner_width: int = 0
-    number: float = 0
-
-    @property
-    def reads(self) -> list[Block]:
-        return [rows.block for term in self.terms for rows in term[1:] if rows is not None]
+from lightning_inputgrad.ops._forward.kernel.operations import Block, Code, Operation, Rows, Term
 
 
 @dataclass
@@ -86,6 +21,9 @@ class Writer:
     each_tile: list[Operation] = field(default_factory=list)
     after: list[Operation] = field(default_factory=list)
     _ones: dict[int, Rows] = field(default_factory=dict)
+
+    def stages(self) -> list[list[Operation]]:
+        return [self.before, self.each_tile, self.after]
 
     def compute(self, code: Code, width: int, terms: Sequence[Term] = (), size: int = 0, **fields: Any) -> Rows:
         """Add an operation with a new result, which has ``width`` rows unless a ``size`` is given."""
@@ -154,13 +92,14 @@ class Symbol:
             self.writer, width, [Term(weight, moved(left), moved(right)) for weight, left, right in self.terms]
         )
 
-    def resized(self, width: int) -> "Symbol":
-        """A single column is repeated, and columns are summed to a single one."""
-        if width == self.width or not self.terms:
-            return Symbol(self.writer, width, self.terms)
-        code = Code.SUM if width == 1 else Code.REPEAT
-        result = self.writer.compute(code, max(width, self.width), [Term(1, self.rows())], size=width)
-        return Symbol(self.writer, width, [Term(1, result)])
+    def mixed(self, groups: Sequence[Sequence[int]]) -> "Symbol":
+        """Each column of the result is the sum of a group of ours."""
+        if not self.terms:
+            return Symbol(self.writer, len(groups), [])
+        return self.writer.symbol(Code.MIX, len(groups), [Term(1, self.rows())], groups=groups)
+
+    def like(self, other: "Symbol | float") -> "Symbol":
+        return other if isinstance(other, Symbol) else self.writer.constant(self.width, float(other))
 
     def clone(self) -> "Symbol":
         return self._with(self.terms)
@@ -186,7 +125,7 @@ class Symbol:
 
     def __mul__(self, other: "Symbol | float") -> "Symbol":
         if not isinstance(other, Symbol):
-            return self._with([term._replace(weight=term.weight * other) for term in self.terms])
+            return self._with([term._replace(weight=term.weight * other) for term in self.terms if other])
         if not self.terms or not other.terms:
             return self._with([])
         first, second = self._as_factor(), other._as_factor()
@@ -194,16 +133,28 @@ class Symbol:
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: "Symbol") -> "Symbol":
-        if not self.terms:
-            return self._with([])
-        return self.writer.symbol(Code.DIVIDE, self.width, [Term(1, self.rows(), other.rows())])
+    def __truediv__(self, other: "Symbol | float") -> "Symbol":
+        return self._apply(Code.DIVIDE, other) if self.terms else self._with([])
 
-    def __pow__(self, exponent: int) -> "Symbol":
-        return self.new_full((), 1) if exponent == 0 else self * self ** (exponent - 1)
+    def __pow__(self, exponent: "Symbol | float") -> "Symbol":
+        if isinstance(exponent, Symbol) or 2 * exponent != int(2 * exponent):
+            return (self.log() * exponent).exp()
+        if exponent < 0:
+            return (self**-exponent).reciprocal()
+        if exponent % 1:
+            return self ** (exponent - 0.5) * self.sqrt()
+        if exponent < 2:
+            return self.clone() if exponent else self.like(1)
+        half = self ** (exponent // 2)
+        return half * half * self ** (exponent % 2)
 
-    def add(self, other: "Symbol", alpha: float = 1) -> "Symbol":
-        return self + other * alpha
+    mul, div, neg, pow = __mul__, __truediv__, __neg__, __pow__
+
+    def add(self, other: "Symbol | float", alpha: float = 1) -> "Symbol":
+        return self + self.like(other) * alpha
+
+    def where(self, mask: "Symbol", other: "Symbol | float") -> "Symbol":
+        return mask * self + mask.eq(0) * self.like(other)
 
     def addcmul(self, left: "Symbol", right: "Symbol", value: float = 1) -> "Symbol":
         return self + left * right * value
@@ -222,30 +173,100 @@ class Symbol:
         return self.copy_(self.addcmul(left, right, value))
 
     def new_full(self, shape: tuple, value: float) -> "Symbol":
-        return self.writer.constant(self.width, value)
+        return self.like(value)
 
     def expand_as(self, other: "Symbol") -> "Symbol":
         return self
 
     # --- Functions ---
 
-    def _apply(self, code: Code) -> "Symbol":
-        return self.writer.symbol(code, self.width, [Term(1, self.rows())])
+    def _apply(self, code: Code, other: "Symbol | float | None" = None) -> "Symbol":
+        right = None if other is None else self.like(other).rows()
+        return self.writer.symbol(code, self.width, [Term(1, self.rows(), right)])
 
-    def exp(self) -> "Symbol":
-        return self._apply(Code.EXP)
+    # The kernel has an instruction for each of these.
+    gt: Any = partialmethod(_apply, Code.GREATER)
+    eq: Any = partialmethod(_apply, Code.EQUAL)
+    fmod: Any = partialmethod(_apply, Code.FMOD)
+    round: Any = partialmethod(_apply, Code.ROUND)
+    sqrt: Any = partialmethod(_apply, Code.SQRT)
+    exp: Any = partialmethod(_apply, Code.EXP)
+    expm1: Any = partialmethod(_apply, Code.EXPM1)
+    log: Any = partialmethod(_apply, Code.LOG)
+    log1p: Any = partialmethod(_apply, Code.LOG1P)
+    tanh: Any = partialmethod(_apply, Code.TANH)
+    atan: Any = partialmethod(_apply, Code.ATAN)
+    sigmoid: Any = partialmethod(_apply, Code.SIGMOID)
+    erf: Any = partialmethod(_apply, Code.ERF)
+    erfc: Any = partialmethod(_apply, Code.ERFC)
 
     def exp_(self) -> "Symbol":
         return self.copy_(self.exp())
 
     def erf_(self) -> "Symbol":
-        return self.copy_(self._apply(Code.ERF))
+        return self.copy_(self._apply(Code.QUICK_ERF))
 
-    def tanh(self) -> "Symbol":
-        return self._apply(Code.TANH)
+    def lt(self, other: "Symbol | float") -> "Symbol":
+        return self.like(other).gt(self)
 
-    def sigmoid(self) -> "Symbol":
-        return self._apply(Code.SIGMOID)
+    def sign(self) -> "Symbol":
+        return self.gt(0) - self.lt(0)
+
+    sgn = sign
+
+    def exp2(self) -> "Symbol":
+        return (self * math.log(2)).exp()
+
+    def abs(self) -> "Symbol":
+        return self * self.sign()
+
+    def relu(self) -> "Symbol":
+        return self * self.gt(0)
+
+    def reciprocal(self) -> "Symbol":
+        return self.like(1) / self
+
+    def floor(self) -> "Symbol":
+        nearest = self.round()
+        return nearest - nearest.gt(self)
+
+    def ceil(self) -> "Symbol":
+        return -(-self).floor()
+
+    def trunc(self) -> "Symbol":
+        return self.sign() * self.abs().floor()
+
+    def frac(self) -> "Symbol":
+        return self - self.trunc()
+
+    def remainder(self, divisor: float) -> "Symbol":
+        rest = self.fmod(divisor)
+        return rest + (rest * divisor).lt(0) * divisor
+
+    def sinh(self) -> "Symbol":
+        return (self.expm1() - (-self).expm1()) * 0.5
+
+    def cosh(self) -> "Symbol":
+        return (self.exp() + (-self).exp()) * 0.5
+
+    def tan(self) -> "Symbol":
+        return self.sin() / self.cos()
+
+    def asin(self) -> "Symbol":
+        return (self / ((-self).add(1) * self.add(1)).sqrt()).atan()
+
+    def acos(self) -> "Symbol":
+        return ((-self).add(1) / self.add(1)).sqrt().atan() * 2
+
+    def asinh(self) -> "Symbol":
+        square = self * self
+        return self.sign() * (self.abs() + square / square.add(1).sqrt().add(1)).log1p()
+
+    def acosh(self) -> "Symbol":
+        return (self.add(-1) + (self.add(-1) * self.add(1)).sqrt()).log1p()
+
+    def atanh(self) -> "Symbol":
+        return (self.log1p() - (-self).log1p()) * 0.5
 
     def softplus_and_slope(self, beta: float, threshold: float) -> tuple["Symbol", "Symbol"]:
         terms, codes = [Term(1, (self * beta).rows())], (Code.SOFTPLUS, Code.SOFTPLUS_SLOPE)
@@ -260,85 +281,3 @@ class Symbol:
 
     def cos(self) -> "Symbol":
         return self.sin().columns(self.width, self.width)
-
-
-# --- The structures of `tiles.cpp` ---
-
-_WORKSPACE, _KEPT = 1, 2
-
-
-class _Place(ctypes.Structure):
-    _fields_ = (("area", ctypes.c_int32), ("row", ctypes.c_int32))
-
-
-class _Term(ctypes.Structure):
-    _fields_ = (("weight", ctypes.c_double), ("left", _Place), ("right", _Place))
-
-
-class _Operation(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int32) for name in ("code", "width", "inner_width")),
-        ("result", _Place),
-        *((name, ctypes.c_int32) for name in (*View._fields, "term_count")),
-        ("number", ctypes.c_double),
-        ("terms", ctypes.POINTER(_Term)),
-    )
-
-
-class _Stage(ctypes.Structure):
-    _fields_ = (("operations", ctypes.POINTER(_Operation)), ("count", ctypes.c_int64))
-
-
-class Plan(ctypes.Structure):
-    _fields_ = (
-        *((name, _Stage) for name in ("before", "each_tile", "after")),
-        *((name, ctypes.c_int64) for name in ("workspace_rows", "kept_rows")),
-    )
-    # Roughly the vector operations that a tile takes.
-    work: int
-
-
-def needed(operations: Sequence[Operation], blocks: set[Block]) -> list[Operation]:
-    """Those that write to a tensor or lead to ``blocks``. What they read is added to that set."""
-    found = []
-    for operation in reversed(operations):
-        if operation.result is None or operation.result.block in blocks:
-            blocks.update(operation.reads)
-            found.append(operation)
-    return found[::-1]
-
-
-def assembled(writer: Writer, kept: Sequence[Block]) -> Plan:
-    """The ``kept`` blocks have a place for each tile. The others share the workspace, and reuse it if they can."""
-    blocks = set(kept)
-    after, each_tile, before = (needed(stage, blocks) for stage in (writer.after, writer.each_tile, writer.before))
-    places: dict[Block, tuple[int, int]] = {}
-    kept_rows = workspace_rows = 0
-    for block in kept:
-        places[block], kept_rows = (_KEPT, kept_rows), kept_rows + block.size
-    last_reader = {block: position for position, operation in enumerate(each_tile) for block in operation.reads}
-    free: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for position, operation in enumerate([*before, *each_tile], -len(before)):
-        if operation.result is not None and (block := operation.result.block) not in places:
-            if free[block.size]:
-                places[block] = free[block.size].pop()
-            else:
-                places[block], workspace_rows = (_WORKSPACE, workspace_rows), workspace_rows + block.size
-        for block in dict.fromkeys(operation.reads):
-            if not block.lasts and last_reader[block] == position and places[block][0] == _WORKSPACE:
-                free[block.size].append(places[block])
-
-    def place(rows: Rows | None) -> _Place:
-        return _Place() if rows is None else _Place(places[rows.block][0], places[rows.block][1] + rows.start)
-
-    def encoded(operation: Operation) -> _Operation:
-        code, width, result, terms, view, inner_width, number = operation
-        array = (_Term * len(terms))(*(_Term(weight, place(left), place(right)) for weight, left, right in terms))
-        return _Operation(code, width, inner_width, place(result), *view, len(terms), number, array)
-
-    stages = (
-        _Stage((_Operation * len(stage))(*map(encoded, stage)), len(stage)) for stage in (before, each_tile, after)
-    )
-    plan = Plan(*stages, workspace_rows, kept_rows)
-    plan.work = sum(step.width * max(step.inner_width, 1) * max(len(step.terms), 1) for step in each_tile)
-    return plan

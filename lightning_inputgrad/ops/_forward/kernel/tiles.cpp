@@ -2,7 +2,7 @@
 //
 // A tile is so small that its intermediate results stay in the cache. It lies in memory as rows, and a row holds one
 // column of a tensor for all points of the tile. So each point has a lane, and no layer needs padding.
-// `symbols.py` has the same structures and codes, and says what each operation does.
+// `operations.py` has the same structures and codes, and says what each operation does.
 
 #include <stdint.h>
 
@@ -26,7 +26,7 @@ constexpr int BLOCK_ROWS = block_rows(ROW_VECTORS);
 constexpr int TERMS_IN_A_PASS = 4;
 // The gradient of a weight takes this many streams at a time, which still fit the first cache when transposed.
 constexpr int OUTER_STREAMS = 8;
-// A thread hands in its sums after this many tiles, so that rounding errors do not pile up in them.
+// A thread adds its sums to the gradients after this many tiles, so that rounding errors do not pile up in them.
 constexpr int64_t TILES_IN_A_ROUND = 256;
 
 struct Row {
@@ -48,10 +48,10 @@ struct Term {
 };
 
 enum Code : int32_t {
-    BROADCAST, PACK, LOAD, LOAD_GRADIENT, STORE, CHECK,
-    PRODUCTS, DIVIDE, REPEAT, SUM, MATMUL, OUTER,
-    EXP, TANH, SIGMOID, ERF, SOFTPLUS, SOFTPLUS_SLOPE, SINE_AND_COSINE,
-    HAND_IN_ROWS, HAND_IN_MATRIX,
+    BROADCAST, PACK, LOAD, LOAD_GRADIENT, STORE, CHECK, CHECK_SIZE,
+    PRODUCTS, DIVIDE, MIX, MATMUL, OUTER, GREATER, EQUAL, FMOD, ROUND,
+    SQRT, EXP, EXPM1, LOG, LOG1P, TANH, ATAN, SIGMOID, ERF, QUICK_ERF, ERFC, SOFTPLUS, SOFTPLUS_SLOPE, SINE_AND_COSINE,
+    ACCUMULATE_ROWS, ACCUMULATE_MATRIX,
 };
 
 struct Operation {
@@ -63,6 +63,8 @@ struct Operation {
     int32_t term_count;
     double number;
     const Term* terms;
+    // For MIX. Each group is its length, followed by its rows.
+    const int32_t* groups;
 };
 
 struct Stage {
@@ -168,20 +170,31 @@ class Worker {
             case STORE: return store(op);
             case CHECK: return check(op);
             case PRODUCTS: return products(op);
-            case DIVIDE: return divide(op);
-            case REPEAT: return repeat(op);
-            case SUM: return sum(op);
+            case CHECK_SIZE: return check_size(op);
+            case DIVIDE: return combine(op, [](Vector x, Vector y) { return x / y; });
+            case GREATER: return combine(op, [](Vector x, Vector y) { return x > y ? splat(1) : splat(0); });
+            case EQUAL: return combine(op, [](Vector x, Vector y) { return x == y ? splat(1) : splat(0); });
+            case FMOD: return combine(op, [](Vector x, Vector y) { return truncated_remainder(x, y); });
+            case MIX: return mix(op);
             case MATMUL: return matmul(op);
             case OUTER: return outer(op);
             case EXP: return apply(op, [](Vector x) { return exponential(x); });
             case TANH: return apply(op, [](Vector x) { return hyperbolic_tangent(x); });
             case SIGMOID: return apply(op, [](Vector x) { return sigmoid(x); });
+            case ROUND: return apply(op, [](Vector x) { return nearest_integer(x); });
+            case SQRT: return apply(op, [](Vector x) { return by_lanes(x, [](Real x) { return sqrt(x); }); });
+            case EXPM1: return apply(op, [](Vector x) { return exponential_minus_one(x); });
+            case LOG: return apply(op, [](Vector x) { return logarithm(x); });
+            case LOG1P: return apply(op, [](Vector x) { return logarithm_of_one_plus(x); });
+            case ATAN: return apply(op, [](Vector x) { return arc_tangent(x); });
             case ERF: return apply(op, [](Vector x) { return error_function(x); });
+            case QUICK_ERF: return apply(op, [](Vector x) { return quick_error_function(x); });
+            case ERFC: return apply(op, [](Vector x) { return by_lanes(x, [](Real x) { return erfc(x); }); });
             case SOFTPLUS: return apply(op, [=](Vector x) { return x > threshold ? x : softplus(x); });
             case SOFTPLUS_SLOPE: return apply(op, [=](Vector x) { return x > threshold ? splat(1) : sigmoid(x); });
             case SINE_AND_COSINE: return sines_and_cosines(op);
-            case HAND_IN_ROWS: return hand_in_rows(op);
-            case HAND_IN_MATRIX: return hand_in_matrix(op);
+            case ACCUMULATE_ROWS: return accumulate_rows(op);
+            case ACCUMULATE_MATRIX: return accumulate_matrix(op);
         }
     }
 
@@ -225,7 +238,20 @@ class Worker {
         }
     }
 
-    void hand_in_rows(const Operation& op) {
+    // The units of a problem hold for all its points, so one tile shows whether its derivatives would underflow.
+    void check_size(const Operation& op) {
+        if (first_point) return;
+        Vector largest{};
+        for (int v = 0; v < op.width * ROW_VECTORS; ++v) {
+            const Vector size = magnitude(vectors_at(op.terms[0].left)[v]);
+            largest = size > largest ? size : largest;
+        }
+        Real size = 0;
+        for (int lane = 0; lane < LANES; ++lane) size = largest[lane] > size ? largest[lane] : size;
+        if (0 < size && size < op.number) zero_if_finite += 1;
+    }
+
+    void accumulate_rows(const Operation& op) {
         for (int column = 0; column < op.width; ++column) {
             double total = 0;
             for (int lane = 0; lane < TILE; ++lane) total += operand(op)[column].lanes()[lane];
@@ -234,7 +260,7 @@ class Worker {
     }
 
     // The counterpart of `outer`.
-    void hand_in_matrix(const Operation& op) {
+    void accumulate_matrix(const Operation& op) {
         Row* rows = operand(op);
         for (int start = 0; start < op.inner_width; start += TILE) {
             const int lanes = smaller(TILE, op.inner_width - start);
@@ -285,22 +311,23 @@ class Worker {
 
     Vector* vectors_at(Place place, int row = 0) const { return reinterpret_cast<Vector*>(at(place) + row); }
 
-    void divide(const Operation& op) {
+    template <typename Function>
+    void combine(const Operation& op, Function function) {
         const Vector *left = vectors_at(op.terms[0].left), *right = vectors_at(op.terms[0].right);
         Vector* result = vectors_at(op.result);
-        for (int v = 0; v < op.width * ROW_VECTORS; ++v) result[v] = left[v] / right[v];
+        for (int v = 0, count = op.width * ROW_VECTORS; v < count; ++v) result[v] = function(left[v], right[v]);
     }
 
-    void repeat(const Operation& op) {
-        for (int row = 0; row < op.width; ++row) at(op.result)[row] = *operand(op);
-    }
-
-    void sum(const Operation& op) {
-        Row total{};
-        for (int row = 0; row < op.width; ++row) {
-            UNROLL for (int v = 0; v < ROW_VECTORS; ++v) total.vectors[v] += operand(op)[row].vectors[v];
+    void mix(const Operation& op) {
+        const Row* rows = operand(op);
+        const int32_t* group = op.groups;
+        for (Row *result = at(op.result), *end = result + op.width; result < end; ++result) {
+            Row total{};
+            for (int count = *group++; count; --count, ++group) {
+                UNROLL for (int v = 0; v < ROW_VECTORS; ++v) total.vectors[v] += rows[*group].vectors[v];
+            }
+            UNROLL for (int v = 0; v < ROW_VECTORS; ++v) result->vectors[v] = total.vectors[v];
         }
-        *at(op.result) = total;
     }
 
     template <typename Function>
@@ -413,7 +440,7 @@ class Worker {
 }  // namespace
 
 // Returns whether all that was checked is finite. Each of the `parts` has its own workspace and its own tiles, and
-// they hand in their sums in order. So the result does not depend on which thread runs when.
+// they add their sums to the gradients in order. So the result does not depend on which thread runs when.
 extern "C" bool run(const Plan* plan, Real* const* tensors, Row* workspaces, Row* kept, int64_t points, int parts) {
     const int64_t tiles = (points + TILE - 1) / TILE;
     const int64_t round_size = plan->after.count ? parts * TILES_IN_A_ROUND : tiles;

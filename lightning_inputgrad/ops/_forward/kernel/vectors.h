@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include <limits>
 #include <utility>
 
 namespace {
@@ -31,6 +32,31 @@ constexpr Real ROUNDER = 1.5 * (1LL << MANTISSA_BITS);
 
 // 2^n, from n + ROUNDER.
 INLINE Vector power_of_two(Vector rounded) { return (Vector)(((Bits)rounded << MANTISSA_BITS) + (Bits)splat(1)); }
+
+template <typename Function>
+INLINE Vector by_lanes(Vector x, Function function) {
+    UNROLL for (int lane = 0; lane < LANES; ++lane) x[lane] = function(x[lane]);
+    return x;
+}
+
+// Halves go to the even neighbour, as in torch.
+INLINE Vector nearest_integer(Vector x) {
+    constexpr Real WHOLE = 1LL << MANTISSA_BITS;  // all numbers from here on are integers
+    return magnitude(x) < WHOLE ? flip((magnitude(x) + WHOLE) - WHOLE, sign_of(x)) : x;
+}
+
+INLINE Vector truncated_remainder(Vector x, Vector y) {
+    for (int lane = 0; lane < LANES; ++lane) x[lane] = fmod(x[lane], y[lane]);
+    return x;
+}
+
+// The sum of square^k / (2 k + 1) for k < TERMS, which is atanh(s) / s if square = s^2, and atan(s) / s if it is -s^2.
+template <int TERMS>
+INLINE Vector odd_series(Vector square) {
+    Vector series{};
+    UNROLL for (int k = TERMS - 1; k >= 0; --k) series = series * square + Real(1.0 / (2 * k + 1));
+    return series;
+}
 
 constexpr double factorial(int n) { return n ? n * factorial(n - 1) : 1; }
 
@@ -69,6 +95,13 @@ INLINE Vector exponential(Vector x) {
     return (1 + rest) * power_of_two(half) * power_of_two(n - (half - ROUNDER) + ROUNDER);
 }
 
+INLINE Vector exponential_minus_one(Vector x) {
+    constexpr Real ONE_IS_LOST = 40;
+    auto [rounded, rest] = split_exponential(at_least(at_most(x, ONE_IS_LOST), -ONE_IS_LOST));
+    Vector scale = power_of_two(rounded);
+    return x > ONE_IS_LOST ? exponential(x) : scale * rest + (scale - 1);
+}
+
 INLINE Vector hyperbolic_tangent(Vector x) {
     constexpr Real SATURATED = IS_DOUBLE ? 20 : 9.5;
     Vector size = at_most(magnitude(x), SATURATED);
@@ -93,10 +126,36 @@ INLINE Vector sigmoid(Vector x) {
 
 INLINE Vector softplus(Vector x) {
     // log(1 + small) = 2 atanh(s), and s is at most 1/3.
-    constexpr int TERMS = IS_DOUBLE ? 17 : 8;
-    Vector small = exponential(-magnitude(x)), s = small / (2 + small), series{};
-    UNROLL for (int k = TERMS - 1; k >= 0; --k) series = series * (s * s) + Real(2.0 / (2 * k + 1));
-    return at_least(x, 0) + s * series;
+    Vector small = exponential(-magnitude(x)), s = small / (2 + small);
+    return at_least(x, 0) + 2 * s * odd_series<IS_DOUBLE ? 17 : 8>(s * s);
+}
+
+// --- The logarithm and the arc tangent ---
+
+INLINE Vector logarithm(Vector x) {
+    // x = 2^n m with m between the roots of 1/2 and 2. Then log(m) = 2 atanh(s), and s is at most 0.172.
+    Bits n = ((Bits)x - (Bits)splat(M_SQRT1_2)) >> MANTISSA_BITS;
+    Vector m = (Vector)((Bits)x - (n << MANTISSA_BITS)), s = (m - 1) / (m + 1);
+    Vector exponent = (Vector)(n + (Bits)splat(ROUNDER)) - ROUNDER;
+    Vector result = exponent * Real(M_LN2) + 2 * s * odd_series<IS_DOUBLE ? 11 : 5>(s * s);
+    constexpr Real SMALLEST = std::numeric_limits<Real>::min(), INFINITE = std::numeric_limits<Real>::infinity();
+    result = x < SMALLEST ? splat(-INFINITE) : result;
+    return x >= 0 ? (x < INFINITE ? result : x) : splat(NAN);
+}
+
+INLINE Vector logarithm_of_one_plus(Vector x) {
+    // The second term makes up for the rounding of the sum.
+    Vector sum = 1 + x;
+    return logarithm(sum) + (x - (sum - 1)) / sum;
+}
+
+INLINE Vector arc_tangent(Vector x) {
+    // Turning by a quarter or an eighth of a circle leaves a tangent of at most tan(pi / 8).
+    Vector size = magnitude(x);
+    Bits is_steep = size > Real(M_SQRT2 + 1), is_flat = size <= Real(M_SQRT2 - 1);
+    Vector t = (is_steep ? splat(-1) : is_flat ? size : size - 1) / (is_steep ? size : is_flat ? splat(1) : size + 1);
+    Vector turn = is_steep ? splat(M_PI_2) : is_flat ? splat(0) : splat(M_PI_4);
+    return flip(turn + t * odd_series<IS_DOUBLE ? 21 : 9>(-t * t), sign_of(x));
 }
 
 // --- The error function ---
@@ -131,9 +190,18 @@ struct ChebyshevSeries {
 } const SCALED_ERFC;
 
 // Its error is small beside 1, which is all that GELU needs.
-INLINE Vector error_function(Vector x) {
+INLINE Vector quick_error_function(Vector x) {
     Vector size = at_most(magnitude(x), ERF_SATURATED);
     return flip(1 - exponential(-size * size) * SCALED_ERFC(9 / (3 + size) - 2), sign_of(x));
+}
+
+// Near zero, the Taylor series keeps all digits.
+INLINE Vector error_function(Vector x) {
+    Vector series{};
+    UNROLL for (int k = IS_DOUBLE ? 13 : 6; k >= 0; --k) {
+        series = Real(M_2_SQRTPI / (2 * k + 1)) - series * (x * x) * Real(1.0 / (k + 1));
+    }
+    return magnitude(x) < Real(0.5) ? x * series : quick_error_function(x);
 }
 
 // --- Sine and cosine ---

@@ -27,7 +27,11 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     with_same_streams,
 )
 from lightning_inputgrad.ops._forward.rules.registry import Rule, primitive, register
+from lightning_inputgrad.ops._forward.slopes import TENSOR, Elementwise
 from lightning_inputgrad.ops._protocol import Unsupported
+
+_ATEN = torch.ops.aten
+_EXTREME_FACTOR = 1e5
 
 
 def pointwise(program: Program, value: Value, function: slopes.Slopes) -> Value:
@@ -48,6 +52,8 @@ def _magnitude(z: Tensor) -> Any:
 
 
 def _binary(program: Program, step: steps.Step, a: Operand, b: Operand) -> Value:
+    if isinstance(b, float) and b and not isinstance(step, steps.Add):
+        program.has_extreme_factor |= not 1 / _EXTREME_FACTOR < abs(b) < _EXTREME_FACTOR
     values, shape, axis = aligned(program, (a, b))
     return program.add(step, promoted(program, values), shape, axis)
 
@@ -75,7 +81,7 @@ def divide(program: Program, a: Operand, b: Operand, rounding_mode: str | None =
     if not isinstance(b, Value) or not b.has_gradient:
         return _binary(program, steps.Divide(), a, b)
     scale, ratio = _relative(program, b)
-    inverse = pointwise(program, ratio, partial(slopes.power, exponent=-1))
+    inverse = pointwise(program, ratio, slopes.with_options(slopes.power, -1))
     return multiply(program, _binary(program, steps.Divide(), a, scale), inverse)
 
 
@@ -87,13 +93,13 @@ def _relative(program: Program, value: Value) -> tuple[Value, Value]:
 
 def _power(program: Program, base: Operand, exponent: Operand) -> Value:
     if isinstance(base, Value) and isinstance(exponent, (int, float)):
-        function = partial(slopes.power, exponent=exponent)
+        function = slopes.with_options(slopes.power, exponent)
         if exponent == 0:
             return add(program, multiply(program, base, 0), 1)
         if exponent > 0 and exponent == int(exponent):
             return pointwise(program, base, function)
         scale, ratio = _relative(program, base)
-        factor = plain(program, lambda tensor: tensor**exponent, base.dtype, scale)
+        factor = plain(program, Elementwise(_ATEN.pow.Tensor_Scalar, (TENSOR, exponent)), base.dtype, scale)
         return multiply(program, pointwise(program, ratio, function), factor)
     if isinstance(base, (int, float)):
         if base <= 0:
@@ -108,11 +114,11 @@ def _power(program: Program, base: Operand, exponent: Operand) -> Value:
     # A negative base is fine in this form.
     scale, ratio = _relative(program, base)
     growth = pointwise(program, multiply(program, pointwise(program, ratio, slopes.log), exponent), slopes.EXP)
-    return multiply(program, growth, plain(program, torch.pow, base.dtype, scale, exponent))
+    return multiply(program, growth, plain(program, Elementwise(_ATEN.pow.Tensor_Tensor), base.dtype, scale, exponent))
 
 
 def _log(program: Program, value: Value, shift: float = 0) -> Value:
-    exact = steps.Plain(torch.log1p if shift else torch.log, value.dtype)
+    exact = steps.Plain(Elementwise(_ATEN.log1p.default if shift else _ATEN.log.default), value.dtype)
     logarithm = program.add(exact, [value], value.shape, value.axis)
     _, ratio = _relative(program, add(program, value, shift) if shift else value)
     return program.add(steps.Add(), [pointwise(program, ratio, slopes.log), logarithm], value.shape, value.axis)
@@ -134,13 +140,22 @@ def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     is_batched = ndim == 3 and axis == 0
     if others or not (is_batched or (not is_pair and axis == ndim - (2 if isinstance(a, Value) else 1))):
         raise Unsupported("it works across rows")
+    if ndim == 2 and axis == 0:
+        return _layer(program, a, b)
     factors = [
         factor
         if isinstance(factor, Value)
         else program.constant(factor, ndim, 0 if is_batched else None, laps_of((a, b)))
         for factor in (a, b)
     ]
-    return program.add(steps.Linear() if ndim == 2 and axis == 0 else steps.MatrixProduct(), factors, shape, axis)
+    return program.add(steps.MatrixProduct(), factors, shape, axis)
+
+
+def _layer(program: Program, rows: Any, matrix: Any, *bias: Tensor) -> Value:
+    # Taking the weight itself, and not its transpose, saves autograd a node and a copy in each call.
+    weight, _ = program.transposes.get(id(matrix), (matrix, None))
+    operands = [rows, *(program.constant(tensor, 2, None) for tensor in (weight, *bias))]
+    return program.add(steps.Linear(weight is not matrix), operands, (rows.shape[0], matrix.shape[1]), 0)
 
 
 def _addmm(program: Program, bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Value:
@@ -148,8 +163,7 @@ def _addmm(program: Program, bias: Any, a: Any, b: Any, beta: float = 1, alpha: 
         raise Unsupported("neither factor depends on the input")
     is_layer = isinstance(a, Value) and a.axis == 0 and isinstance(b, Tensor) and isinstance(bias, Tensor)
     if is_layer and alpha == beta == 1 and b.ndim == 2 and bias.shape == b.shape[1:] and a.dtype == b.dtype:
-        operands = [a, program.constant(b, 2, None), program.constant(bias, 2, None)]
-        return program.add(steps.Linear(), operands, (a.shape[0], b.shape[1]), 0)
+        return _layer(program, a, b, bias)
     product = _matmul(program, a, b)
     product = product if alpha == 1 else multiply(program, product, alpha)
     return add(program, product, bias, beta) if beta else product
@@ -168,35 +182,25 @@ def _reduce(
 
 
 def total(program: Program, value: Value, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    def step(axes: list[int]) -> steps.Step:
-        return steps.LinearMap(
-            lambda jet: jet.sum(axes, keepdim=True), lambda gradient, shape: gradient.expand(shape).contiguous()
-        )
-
-    return _reduce(program, step, value if dtype is None else as_float(program, value), dims, keepdim)
+    return _reduce(program, steps.Sum, value if dtype is None else as_float(program, value), dims, keepdim)
 
 
-def _extreme(function: Any, program: Program, value: Value, dims: Sequence[int] = (), keepdim: bool = False) -> Value:
-    def step(axes: list[int]) -> steps.Step:
-        return steps.Plain(partial(function, dim=axes, keepdim=True), value.dtype)
-
+def _extreme(name: str, program: Program, value: Value, dims: Sequence[int] = (), keepdim: bool = False) -> Value:
+    step = partial(steps.Extreme, name, value.dtype)
     if not value.has_gradient:
         return _reduce(program, step, value, dims, keepdim)
     # Entries that tie share the derivative, as in autograd.
-    chosen = as_float(program, plain(program, torch.eq, torch.bool, value, _reduce(program, step, value, dims, True)))
-    chosen_sum = total(
-        program, _where(program, plain(program, torch.Tensor.bool, torch.bool, chosen), value, 0), dims, keepdim
-    )
-    return divide(program, chosen_sum, total(program, chosen, dims, keepdim))
+    extreme = _reduce(program, step, value, dims, keepdim=True)
+    is_chosen = plain(program, Elementwise(_ATEN.eq.Tensor), torch.bool, value, extreme)
+    chosen_sum = total(program, _where(program, is_chosen, value, 0), dims, keepdim)
+    return divide(program, chosen_sum, total(program, as_float(program, is_chosen), dims, keepdim))
 
 
-def _position(function: Any, program: Program, value: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    def step(axes: list[int]) -> steps.Step:
-        return steps.Plain(partial(function, dim=axes[0], keepdim=True), torch.int64)
-
-    return _reduce(program, step, value, None if dim is None else [dim], keepdim)
+def _position(name: str, program: Program, value: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return _reduce(program, partial(steps.Extreme, name, torch.int64), value, None if dim is None else [dim], keepdim)
 
 
+_arithmetic = partial(primitive, takes_complex=True, takes_any_number=True)
 register(
     {
         **{
@@ -204,26 +208,26 @@ register(
             for name, function in slopes.WRITTEN_OUT.items()
         },
         "abs": Rule(_magnitude, partial(written_out, slopes.WRITTEN_OUT["abs"]), takes_complex=True),
-        "add": primitive(add, takes_complex=True),
+        "add": _arithmetic(add),
         "addmm": primitive(_addmm, takes_complex=True),
-        "amax": primitive(partial(_extreme, torch.amax)),
-        "amin": primitive(partial(_extreme, torch.amin)),
-        "argmax": primitive(partial(_position, torch.argmax)),
-        "argmin": primitive(partial(_position, torch.argmin)),
+        "amax": primitive(partial(_extreme, "amax")),
+        "amin": primitive(partial(_extreme, "amin")),
+        "argmax": primitive(partial(_position, "argmax")),
+        "argmin": primitive(partial(_position, "argmin")),
         "baddbmm": primitive(_addmm, takes_complex=True),
         "bmm": primitive(_matmul, takes_complex=True),
-        "div": primitive(divide, takes_complex=True),
+        "div": _arithmetic(divide),
         "log": primitive(_log, takes_complex=True),
         "log1p": primitive(partial(_log, shift=1)),
         "mm": primitive(_matmul, takes_complex=True),
-        "mul": primitive(multiply, takes_complex=True),
+        "mul": _arithmetic(multiply),
         "neg": primitive(lambda program, value: multiply(program, value, -1), takes_complex=True),
         "pow": primitive(_power, takes_complex=True),
         "reciprocal": primitive(lambda program, value: _power(program, value, -1), takes_complex=True),
         "rsqrt": primitive(lambda program, value: _power(program, value, -0.5), takes_complex=True),
-        "rsub": primitive(lambda program, a, b, alpha=1: add(program, b, a, -alpha), takes_complex=True),
+        "rsub": _arithmetic(lambda program, a, b, alpha=1: add(program, b, a, -alpha)),
         "sqrt": primitive(lambda program, value: _power(program, value, 0.5), takes_complex=True),
-        "sub": primitive(lambda program, a, b, alpha=1: add(program, a, b, -alpha), takes_complex=True),
+        "sub": _arithmetic(lambda program, a, b, alpha=1: add(program, a, b, -alpha)),
         "sum": primitive(total, takes_complex=True),
         "where": primitive(_where),
     }

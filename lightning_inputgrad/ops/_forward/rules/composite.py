@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops import _written_out
+from lightning_inputgrad.ops._forward import formulas
 from lightning_inputgrad.ops._forward.rules.registry import composite, register
 from lightning_inputgrad.ops._protocol import Unsupported
+from lightning_inputgrad.ops._written_out import affine, affine_by_channel, standardized
 
 Dims = list[int] | None
 
@@ -67,43 +69,30 @@ def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     return result if keepdim else result.squeeze(dims)
 
 
-def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    mean = x.mean(dims, keepdim=True)
-    centred = x - mean
-    scale = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
-    return centred * scale, mean, scale
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
-    index = (..., *[None] * trailing)
-    x = x if weight is None else x * weight[index]
-    return x if bias is None else x + bias[index]
-
-
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
-    result, *statistics = _standardized(x, list(range(-len(shape), 0)), eps)
-    return _affine(result, weight, bias), *statistics
+    result, *statistics = standardized(x, range(-len(shape), 0), eps)
+    return affine(result, weight, bias), *statistics
 
 
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> tuple[Tensor, Tensor]:
     scale = _written_out.inverse_rms(x, shape, eps)
-    return _affine(x * scale, weight, None), scale
+    return affine(x * scale, weight, None), scale
 
 
 def _group_norm(x: Tensor, weight: Any, bias: Any, rows: int, _: int, __: int, groups: int, eps: float) -> tuple:
-    result, mean, scale = _standardized(x.reshape(rows, groups, -1), [2], eps)
-    return _affine(result.view(x.shape), weight, bias, x.ndim - 2), mean[..., 0], scale[..., 0]
+    result, mean, scale = standardized(x.reshape(rows, groups, -1), [2], eps)
+    return affine_by_channel(result.view(x.shape), weight, bias), mean[..., 0], scale[..., 0]
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float) -> tuple:
     if training:  # instance norm comes here too, with the rows among its channels
         if mean is not None:
             raise Unsupported("it updates running statistics")
-        result, *statistics = _standardized(x, [0, *range(2, x.ndim)], eps)
-        return _affine(result, weight, bias, x.ndim - 2), *(statistic.flatten() for statistic in statistics)
-    centred = _affine(x, None, -mean, x.ndim - 2)
+        result, *statistics = standardized(x, [0, *range(2, x.ndim)], eps)
+        return affine_by_channel(result, weight, bias), *(statistic.flatten() for statistic in statistics)
+    centred = affine_by_channel(x, None, -mean)
     scale = (var + eps).rsqrt()
-    return _affine(centred, scale if weight is None else scale * weight, bias, x.ndim - 2), mean[:0], var[:0]
+    return affine_by_channel(centred, scale if weight is None else scale * weight, bias), mean[:0], var[:0]
 
 
 def _cudnn_batch_norm(*args: Any) -> tuple:
@@ -173,6 +162,7 @@ def _rrelu(
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
 
 
+_bounds = partial(composite, is_pointwise=True, is_bounded=True)
 register(
     {
         "_prelu_kernel": composite(lambda x, weight: torch.where(x > 0, x, weight * x)),
@@ -189,9 +179,9 @@ register(
         "addcdiv": composite(lambda x, a, b, value=1: x + value * a / b),
         "addcmul": composite(lambda x, a, b, value=1: x + value * a * b),
         "atan2": composite(_atan2),
-        "clamp": composite(_clamp, is_pointwise=True, is_bounded=True),
-        "clamp_max": composite(lambda x, high: _clamp(x, None, high), is_pointwise=True, is_bounded=True),
-        "clamp_min": composite(_clamp, is_pointwise=True, is_bounded=True),
+        "clamp": _bounds(_clamp, formula=formulas.clamp),
+        "clamp_max": _bounds(lambda x, high: _clamp(x, None, high), formula=lambda high: formulas.clamp(None, high)),
+        "clamp_min": _bounds(_clamp, formula=formulas.clamp),
         "cudnn_batch_norm": composite(_cudnn_batch_norm),
         "glu": composite(lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid()),
         "hypot": composite(lambda a, b: (a * a + b * b).sqrt()),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import slopes
+from lightning_inputgrad.ops._forward import formulas, slopes
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
 from lightning_inputgrad.ops._forward.rules.operands import plain
@@ -18,18 +18,11 @@ def apply(
     program: Program, func: Any, rule: Rule, args: list, kwargs: dict, dtype: torch.dtype, follows: bool
 ) -> Value:
     """``follows`` says whether autograd follows the result. Only one operand may then be a tensor."""
-    positions = [position for position, arg in enumerate(args) if isinstance(arg, (Value, Tensor))]
-    others = [None if position in positions else arg for position, arg in enumerate(args)]
-    operands = [args[position] for position in positions]
+    operands: list[Any] = [arg for arg in args if isinstance(arg, (Value, Tensor))]
     if any(isinstance(arg, Tensor) for arg in kwargs.values()):
         raise Unsupported("it takes a tensor by keyword")
-
-    def function(*tensors: Tensor) -> Tensor:
-        remaining = iter(tensors)
-        return func(
-            *(next(remaining) if position in positions else arg for position, arg in enumerate(others)), **kwargs
-        )
-
+    pattern = tuple(slopes.TENSOR if isinstance(arg, (Value, Tensor)) else arg for arg in args)
+    function = slopes.Elementwise(func, pattern, tuple(kwargs.items()))
     if not follows:
         _check_dtypes(program, operands)
         return plain(program, function, dtype, *operands)
@@ -38,7 +31,7 @@ def apply(
     if not rule.is_bounded:
         program.has_poles = True
     program.autograd_entries += math.prod(operands[0].shape)
-    return pointwise(program, operands[0], lambda v, order: slopes.by_autograd(function, v, order))
+    return pointwise(program, operands[0], slopes.ByAutograd(function, rule.formula))
 
 
 def _check_dtypes(program: Program, operands: list[Any]) -> None:
@@ -52,15 +45,9 @@ def _check_dtypes(program: Program, operands: list[Any]) -> None:
 
 
 register(
-    dict.fromkeys(
-        (
-            *("celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "mish", "softshrink", "threshold"),
-            *("asinh", "atan", "ceil", "erfc", "expm1", "floor", "fmod", "frac"),
-            *("remainder", "round", "sgn", "sign", "trunc"),
-        ),
-        Rule(is_pointwise=True, is_bounded=True),
-    )
+    {name: Rule(is_pointwise=True, is_bounded=True, formula=formula) for name, formula in formulas.BOUNDED.items()}
 )
+register({name: Rule(is_pointwise=True, formula=formula) for name, formula in formulas.WITH_POLES.items()})
 register(
     dict.fromkeys(
         (

@@ -19,30 +19,6 @@ _ATEN = torch.ops.aten
 
 
 @dataclass
-class Take(steps.Step):
-    """``torch.gather``. Its operands are the index and the source."""
-
-    axis: int
-    drops_entries = True
-
-    def keeps(self, wanted: Flags) -> Sequence[int]:
-        return [0]
-
-    def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        index, source = operands
-        return source.gather(self.axis, index.expand(len(source), *index.shape[1:]))
-
-    def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
-        return None, gradient.new_zeros(saved.shapes[1]).scatter_add_(
-            self.axis, saved.kept[0].expand_as(gradient), gradient
-        )
-
-    def spread(self, operands: list[Tensor]) -> Tensor:
-        index, source = operands
-        return source.sum(self.axis, keepdim=True).gather(self.axis, index)
-
-
-@dataclass
 class Lookup(steps.Step):
     """Indexes a constant table, after its first ``skipped`` axes. Its operands are the indices and the table."""
 
@@ -73,7 +49,7 @@ def take(program: Program, source: Any, dim: int, index: Any, sparse_grad: bool 
     ]
     if sparse_grad or any((operand.axis, operand.shape[axis]) != (axis, traced.shape[axis]) for operand in operands):
         raise Unsupported("it picks rows, or has a sparse gradient")
-    return program.add(Take(dim + 1), operands, tuple(index.shape), axis)
+    return program.add(steps.Take(dim + 1), operands, tuple(index.shape), axis)
 
 
 _index_by_constants = moving(
@@ -115,13 +91,14 @@ def _bucketize(program: Program, value: Any, boundaries: Any, **options: Any) ->
 
 register(
     {
-        "bucketize": primitive(_bucketize),
+        "bucketize": primitive(_bucketize, reads_constants=True),
         "embedding": primitive(_embedding),
         "gather": primitive(take),
-        "index": primitive(_index, takes_complex=True),
-        "index_select": primitive(_index_select, takes_complex=True),
+        "index": primitive(_index, takes_complex=True, reads_constants=True),
+        "index_select": primitive(_index_select, takes_complex=True, reads_constants=True),
         "searchsorted": primitive(
-            lambda program, boundaries, value, **options: _bucketize(program, value, boundaries, **options)
+            lambda program, boundaries, value, **options: _bucketize(program, value, boundaries, **options),
+            reads_constants=True,
         ),
     }
 )

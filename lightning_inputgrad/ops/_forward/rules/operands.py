@@ -8,9 +8,15 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
 from lightning_inputgrad.ops._forward.program import COMPLEX, Program, Value
+from lightning_inputgrad.ops._forward.slopes import TENSOR, Elementwise
 from lightning_inputgrad.ops._protocol import Shape, Unsupported
 
+_ATEN = torch.ops.aten
 Operand = Value | Tensor | complex
+
+
+class OperandNumber(float):
+    """A number that ``fn`` has passed to an operation. It may change from call to call without a new recording."""
 
 
 def inner_axis(value: Value, dim: int) -> int:
@@ -28,7 +34,7 @@ def reshaped(program: Program, value: Value, shape: Sequence[int], axis: int | N
     if tuple(shape) == value.shape and axis == value.axis:
         return value
     open_shape = with_rows_open(shape, axis)
-    step = steps.LinearMap(lambda jet: jet.reshape(len(jet), *open_shape), Tensor.reshape, is_view=True)
+    step = steps.Rearrange(lambda jet: jet.reshape(len(jet), *open_shape), Tensor.reshape, is_view=True)
     return program.add(step, [value], tuple(shape), axis, laps)
 
 
@@ -60,10 +66,13 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
 
 
 def as_constant(program: Program, operand: Any, ndim: int, axis: int | None, laps: int) -> Value:
-    if not isinstance(operand, Tensor):
-        dtype = COMPLEX[program.dtype] if isinstance(operand, complex) else program.dtype
-        operand = torch.full((), operand, dtype=dtype, device=program.device)
-    return program.constant(operand, ndim, axis, laps)
+    if isinstance(operand, Tensor):
+        return program.constant(operand, ndim, axis, laps)
+    dtype = COMPLEX[program.dtype] if isinstance(operand, complex) else program.dtype
+    value = program.constant(torch.full((), operand, dtype=dtype, device=program.device), ndim, axis, laps)
+    if type(operand) is OperandNumber:
+        program.operand_numbers[value.slot] = operand
+    return value
 
 
 def plain(program: Program, function: Callable[..., Tensor], dtype: torch.dtype, *operands: Operand) -> Value:
@@ -74,14 +83,18 @@ def plain(program: Program, function: Callable[..., Tensor], dtype: torch.dtype,
 def detached(program: Program, value: Value) -> Value:
     if not value.has_gradient:
         return value
-    return program.add(steps.Plain(torch.clone, value.dtype), [value], value.shape, value.axis)
+    return program.add(steps.Plain(Elementwise(_ATEN.clone.default), value.dtype), [value], value.shape, value.axis)
 
 
 def as_float(program: Program, value: Value) -> Value:
     if value.dtype == program.dtype or value.dtype.is_complex:
         return value
-    dtype = program.dtype
-    return program.add(steps.Plain(lambda tensor: tensor.to(dtype), dtype), [value], value.shape, value.axis)
+    return cast(program, value, program.dtype)
+
+
+def cast(program: Program, value: Value, dtype: torch.dtype) -> Value:
+    function = Elementwise(_ATEN.to.dtype, (TENSOR, dtype))
+    return program.add(steps.Plain(function, dtype), [value], value.shape, value.axis)
 
 
 def as_complex(program: Program, value: Value) -> Value:

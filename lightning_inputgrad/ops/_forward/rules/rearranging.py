@@ -16,6 +16,7 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     aligned,
     as_complex,
     as_float,
+    cast,
     inner_axis,
     promoted,
     reshaped,
@@ -23,6 +24,7 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     with_same_streams,
 )
 from lightning_inputgrad.ops._forward.rules.registry import primitive, register
+from lightning_inputgrad.ops._forward.slopes import Elementwise
 from lightning_inputgrad.ops._protocol import Unsupported
 
 _ATEN = torch.ops.aten
@@ -39,7 +41,7 @@ def _cast(program: Program, value: Value, dtype: torch.dtype | None = None, **_:
         raise Unsupported("it casts complex numbers")
     if dtype.is_complex:
         return as_complex(program, value)
-    return program.add(steps.Plain(lambda tensor: tensor.to(dtype), dtype), [value], value.shape, value.axis)
+    return cast(program, value, dtype)
 
 
 def view(program: Program, value: Value, shape: Sequence[int]) -> Value:
@@ -74,7 +76,7 @@ def _permute(program: Program, value: Value, dims: Sequence[int]) -> Value:
     shape = tuple(value.shape[dim] for dim in dims)
     axes = [0, *(dim + 1 for dim in dims)]
     inverse = [axes.index(axis) for axis in range(len(axes))]
-    step = steps.LinearMap(lambda jet: jet.permute(axes), lambda gradient, _: gradient.permute(inverse), is_view=True)
+    step = steps.Rearrange(lambda jet: jet.permute(axes), lambda gradient, _: gradient.permute(inverse), is_view=True)
     return program.add(step, [value], shape, dims.index(_rows(value)))
 
 
@@ -93,7 +95,7 @@ def expand(program: Program, value: Value, shape: Sequence[int], implicit: bool 
     if shape == value.shape:
         return value
     open_shape = with_rows_open(shape, value.axis)
-    step = steps.LinearMap(
+    step = steps.Rearrange(
         lambda jet: jet.expand(-1, *open_shape).clone(memory_format=torch.contiguous_format), Tensor.sum_to_size
     )
     return program.add(step, [value], shape, value.axis)
@@ -111,7 +113,7 @@ def sliced(program: Program, value: Value, dim: int = 0, start: Any = None, end:
         whole[index] = gradient
         return whole
 
-    picking = steps.LinearMap(lambda jet: jet[index].clone(), adjoint, drops_entries=True)
+    picking = steps.Rearrange(lambda jet: jet[index].clone(), adjoint, drops_entries=True)
     return program.add(picking, [value], (*value.shape[:dim], len(kept), *value.shape[dim + 1 :]), value.axis)
 
 
@@ -144,7 +146,7 @@ def join(program: Program, operands: Sequence[Value | Tensor], dim: int = 0) -> 
 def _copy(program: Program, target: Value, source: Operand, non_blocking: bool = False) -> Value:
     (_, value), shape, axis = aligned(program, (target, source))
     if value.axis is None:  # the same for every row, so it takes its rows from a column of zeros
-        zeros = program.add(steps.Plain(torch.zeros_like, program.dtype), [target], shape, axis)
+        zeros = program.add(steps.Plain(Elementwise(_ATEN.zeros_like.default), program.dtype), [target], shape, axis)
         return program.add(steps.Add(), [zeros, as_float(program, value)], shape, axis)
     return expand(program, as_float(program, value), shape)
 
@@ -152,7 +154,7 @@ def _copy(program: Program, target: Value, source: Operand, non_blocking: bool =
 def gather(program: Program, flat: Value, index: Tensor) -> Value:
     """The entries ``index``, of any shape, of each row of a matrix."""
     columns = index.flatten()
-    step = steps.LinearMap(
+    step = steps.Rearrange(
         lambda jet: jet.gather(2, columns.to(jet.device).expand(*jet.shape[:2], -1)),
         lambda gradient, shape: gradient.new_zeros(shape).scatter_add_(2, columns.expand_as(gradient), gradient),
         drops_entries=True,

@@ -15,10 +15,13 @@ class Rule:
         primitive: Takes the program and the arguments, with a ``Value`` for each tensor that depends on the input, and
             adds steps.
         is_pointwise: Autograd can supply its slopes. Torch's tag says the same, but older versions lack some tags.
+        formula: Its slopes in arithmetic that the kernel can do, where autograd supplies them for tensors.
         is_bounded: No slope of it is infinite, although it may be written with a division.
         is_factory: It reads the layout of its argument and nothing else.
         is_copy: Torch tags it as pointwise, but it may change the layout.
         is_view: Its result shares memory with its argument, although its schema does not say so.
+        reads_constants: The values of its real tensors, such as indices, may decide which steps it adds.
+        takes_any_number: A number among its first two arguments becomes a constant, and decides nothing.
         returns_list: It returns a list, even one of a single tensor.
         takes_complex: It holds for complex numbers too.
         writes_scratch: It writes to a later argument, which nothing reads.
@@ -27,10 +30,13 @@ class Rule:
     composite: Callable[..., Any] | None = None
     primitive: Callable[..., Any] | None = None
     is_pointwise: bool = False
+    formula: Callable[..., Any] | None = None
     is_bounded: bool = False
     is_factory: bool = False
     is_copy: bool = False
     is_view: bool = False
+    reads_constants: bool = False
+    takes_any_number: bool = False
     returns_list: bool = False
     takes_complex: bool = False
     writes_scratch: bool = False
