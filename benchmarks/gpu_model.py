@@ -10,7 +10,6 @@ simulated device of the tests if there is no card.
 """
 
 import argparse
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -128,7 +127,7 @@ def modelled(problem: Problem, trains: bool, rounds: int) -> tuple[list[int], li
             with Counter() as counter:
                 estimates = run()
             counts.append(np.array(counter.kernels, dtype=float))
-        host = statistics.median(times["nested"]) * ratio(times[way], times["nested"]) / calls
+        host = min(times[way]) / calls  # the quickest round is the one that the machine has disturbed least
         ways[way] = Way(host, 2 * counts[0] - counts[1], (counts[1] - counts[0]) / COUNTED_POINTS)
     cells = []
     for points in POINTS:
@@ -163,7 +162,7 @@ def main() -> None:
     parser.add_argument("--measure-up-to", type=int, default=0, metavar="POINTS", help="also time the card")
     parser.add_argument("--problems", type=int, nargs="+", default=range(len(PROBLEMS)), metavar="NUMBER")
     args = start(parser, rounds=9)
-    label = "measured" if torch.cuda.is_available() else "the simulation, which means nothing, took"
+    label = "measured" if torch.cuda.is_available() else "rehearsal only:"
     if not torch.cuda.is_available():
         simulate()
     for trains in (True, False):

@@ -38,7 +38,7 @@ def parts(simulates: bool) -> list[Part]:
     sizes = ["--problems", "0", "2", "5", "6", "--measure-up-to", "1024" if simulates else "262144"]
     return [
         Part("Smoke test", smoke, 130),
-        Part("Benchmarks", ["benchmarks/gpu_model.py", "--rounds", "3", *sizes], 130, shows_output=True),
+        Part("Benchmarks", ["benchmarks/gpu_model.py", "--rounds", "5", *sizes], 130, shows_output=True),
         Part("GPU tests", [*pytest, "--ignore=tests/programs", "tests", "-k", "not smoke"], 310),
     ]
 

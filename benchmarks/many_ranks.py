@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from measuring import print_machine, print_table
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync
 from lightning_inputgrad._distributed.failures.store import Store
 
 # As many as a validation with a checkpoint has.
@@ -30,14 +30,14 @@ def measure(ranks: int, port: int, pipe: Connection) -> list[str]:
         pipe.send(True)
         return pipe.recv()
 
-    def validate(rank: Meetings, late_by: float = 0, count: int = MEETINGS) -> None:
+    def validate(rank: RankSync, late_by: float = 0, count: int = MEETINGS) -> None:
         time.sleep(late_by if rank.rank == 1 else 0)
         for number in range(count):
             rank.meet(f"meeting {number}")
 
     client, prefix = dist.TCPStore("127.0.0.1", port), f"{ranks} ranks"
     Store.create_keys(client, prefix, ranks)
-    job = [Meetings(Store(client, prefix, rank, ranks), 600, torch.device("cpu")) for rank in range(ranks)]
+    job = [RankSync(Store(client, prefix, rank, ranks), 600, torch.device("cpu")) for rank in range(ranks)]
     with ThreadPoolExecutor(ranks) as pool:
         list(pool.map(validate, job))
         start = server_seconds()
@@ -45,7 +45,7 @@ def measure(ranks: int, port: int, pipe: Connection) -> list[str]:
         validation, began = server_seconds() - start, time.perf_counter()
         list(pool.map(lambda rank: validate(rank, PAUSE_SECONDS, 1), job))
         share = (server_seconds() - start - validation) / (time.perf_counter() - began)
-        list(pool.map(Meetings.close, job))
+        list(pool.map(RankSync.close, job))
     return [str(ranks), f"{validation:.2f} s", f"{share:.1%}"]
 
 

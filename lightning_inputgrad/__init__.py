@@ -4,13 +4,14 @@ import importlib
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from lightning_inputgrad._callback import PACKAGES, InputGradCallback
-from lightning_inputgrad._distributed.failures.meetings import RankSyncError
+from lightning_inputgrad._callback import InputGradCallback
+from lightning_inputgrad._distributed.failures.rank_sync import RankSyncError
 from lightning_inputgrad._distributed.gathering import gather
 from lightning_inputgrad._evaluation.mode import input_grad_mode
 from lightning_inputgrad._pickles import register_old_modules
 from lightning_inputgrad._plots import PlotCallback
 from lightning_inputgrad._strategy import InputGradStrategyMixin
+from lightning_inputgrad._upstream.packages import PACKAGES
 from lightning_inputgrad._utils.patching import publish
 
 __all__ = ["InputGradCallback", "InputGradStrategyMixin", "PlotCallback", "RankSyncError", "gather", "input_grad_mode"]

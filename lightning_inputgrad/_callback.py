@@ -1,43 +1,24 @@
-"""``InputGradCallback``, and who takes part in a Trainer call that has it."""
+"""``InputGradCallback``, and the whole job in outline: freeze, enable grad, keep the ranks in step, restore.
 
-import importlib
-from collections.abc import Iterator, Sequence
+``attach`` wraps the Trainer's loops for the length of one call. ``EvaluationHooks`` then says what happens to the model
+at each of Lightning's hooks.
+"""
+
+from collections.abc import Sequence
 from datetime import timedelta
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import Any
 
-import torch.distributed as dist
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities import rank_zero_info
 
-from lightning_inputgrad._distributed.buffers import SharedBuffers
-from lightning_inputgrad._distributed.collectives import Collectives
-from lightning_inputgrad._distributed.coordinator import Coordinator
-from lightning_inputgrad._distributed.failures.meetings import Alone
-from lightning_inputgrad._distributed.generators import GeneratorsInStep
-from lightning_inputgrad._distributed.logged_values import Merging
-from lightning_inputgrad._distributed.run import Run
-from lightning_inputgrad._distributed.sharding import Sharding
-from lightning_inputgrad._distributed.training import ShortestTraining, Training
 from lightning_inputgrad._evaluation import seams
-from lightning_inputgrad._evaluation.mode import is_sharded, refuse_sharded
-from lightning_inputgrad._evaluation.random_numbers import RandomNumbers
+from lightning_inputgrad._evaluation.mode import refuse_sharded
 from lightning_inputgrad._evaluation.scope import Scope
-from lightning_inputgrad._evaluation.summary import Summary
-from lightning_inputgrad._options import HasOptions, Inputs, Options, holders_on, options_of
-from lightning_inputgrad._upstream import lightning_private
-
-# Lightning ships as two packages with separate classes. These are the ones that are installed.
-PACKAGES = ["pytorch_lightning"]
-if find_spec("lightning") and find_spec("lightning.pytorch"):
-    PACKAGES.append("lightning.pytorch")
-
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as AnyCallback
-else:
-
-    class AnyCallback(*(importlib.import_module(package).Callback for package in PACKAGES)):
-        """A callback that the Trainer and the CLI of either package accept."""
+from lightning_inputgrad._evaluation.seams import Participant, Proceed
+from lightning_inputgrad._evaluation.summary import ModelSummaryFallback
+from lightning_inputgrad._options import HasOptions, Inputs, Options, announcement, holders_on, options_of
+from lightning_inputgrad._participants import keep_ranks_in_step, refuse_lost_predictions
+from lightning_inputgrad._upstream.packages import AnyCallback
 
 
 class InputGradCallback(HasOptions, AnyCallback):
@@ -92,74 +73,80 @@ class InputGradCallback(HasOptions, AnyCallback):
         )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if holders_on(trainer)[0] is not self:
-            return
-        is_ordered_prediction = stage == "predict" and options_of(trainer, "predict").ordered
-        has_writer = any(hasattr(callback, "write_on_batch_end") for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        if is_ordered_prediction and lightning_private.starts_fresh_workers(trainer.strategy) and not has_writer:
-            raise ValueError(
-                "With ranks that are spawned or forked, a callback comes too late to bring the predictions back. For "
-                "`ordered=True`, pass `strategy=InputGradDDPStrategy(start_method=...)` to the Trainer."
-            )
-        attach(trainer)
+        # A Trainer may have several of these callbacks, and our strategy. The first one acts for all.
+        if holders_on(trainer)[0] is self:
+            refuse_lost_predictions(trainer, stage)
+            attach(trainer)
 
 
 def attach(trainer: Trainer) -> None:
-    """Take part in the Trainer call that is beginning, until it ends."""
+    """Take part in the Trainer call that is beginning. All that is patched here is undone when it ends."""
     seams.detach(trainer)
     options = options_of(trainer, seams.stage_of(trainer))
     if options.acts:
         refuse_sharded(type(trainer.strategy))
-    seams.attach(trainer, list(_participants(trainer, options)))
-    rank_zero_info(_summary(trainer, options))
+    # These are outermost, so that they learn of every failure, and only the user's code runs with a frozen model.
+    participants = keep_ranks_in_step(trainer, options)
+    participants.append(ModelSummaryFallback(trainer))
+    if options.acts:
+        participants.append(EvaluationHooks(trainer, options))
+    seams.attach(trainer, participants)
+    rank_zero_info(announcement(trainer, options))
 
 
-def _summary(trainer: Trainer, options: Options) -> str:
-    stage = {"validate": "validation", "test": "testing", "predict": "prediction"}[seams.stage_of(trainer)]
-    if not options.acts:
-        return f"InputGradCallback: leaves {stage} as it is, because that is not among its `stages`."
-    exceptions = f" except {', '.join(options.keep_trainable)}" if options.keep_trainable else ""
-    grad_mode = "lifts inference mode" if options.enable_grad is False else "keeps grad mode on"
-    shards = "without padding" if options.exact_sharding else "with padding"
-    ranks = f" It splits the loaders {shards}, and merges the ranks' results." if trainer.world_size > 1 else ""
-    return f"InputGradCallback: in {stage}, it freezes the parameters{exceptions} and {grad_mode}.{ranks}"
+class EvaluationHooks(Participant):
+    """The hooks of a validation, in the order in which they run. A test and a prediction take the same way.
 
+    Each method wraps the part of Lightning that calls the hook of its name, and ``proceed`` runs that part.
+    """
 
-def _participants(trainer: Trainer, options: Options) -> Iterator[seams.Participant]:
-    """From the outermost to the innermost."""
-    is_fitting, run, meetings = trainer.state.fn == "fit", Run(options.ordered), None
-    has_peers = trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
-    if has_peers and not is_sharded(type(trainer.strategy)):
-        # First, so that it learns of every failure.
-        yield (coordinator := Coordinator(trainer, options.sync_timeout, guards_evaluation=options.acts))
-        meetings = coordinator.meetings
-        yield Collectives(trainer, meetings, run)
-        if is_fitting:
-            yield Training(trainer, meetings)
-        if is_fitting and options.stop_at_shortest:
-            yield ShortestTraining(trainer, meetings)
-    elif is_fitting and trainer.world_size == 1:
-        yield Training(trainer, Alone())
-    if is_fitting:
-        yield Summary(trainer)
-    if not options.acts:
-        return
-    numbers = None
-    if options.seed is not None or (options.ordered and meetings is not None and not is_fitting):
-        numbers = RandomNumbers(trainer, options.seed, options.ordered)
-    generators = None
-    if meetings is not None and numbers is None and trainer.state.fn != "predict":
-        yield (generators := GeneratorsInStep(trainer, meetings, run))
-    if meetings is not None:
-        yield SharedBuffers(trainer, meetings)
-    # Before all that must not see the batches of other ranks.
-    # One process keeps its own order, unless predictions are sorted or a seed must match that of several ranks.
-    plans_alone = options.ordered and trainer.world_size == 1 and (trainer.state.fn == "predict" or numbers is not None)
-    if meetings is not None or plans_alone:
-        yield Sharding(trainer, meetings or Alone(), run, options.exact_sharding, numbers)
-    if meetings is not None:
-        yield Merging(trainer, meetings, run, generators)
-    if numbers is not None:
-        yield numbers
-    # Last, so that only the user's code runs in the changed state.
-    yield Scope(trainer, options.inputs, options.keep_trainable, options.enable_grad)
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        super().__init__(trainer)
+        self._scope = Scope(trainer, options.inputs, options.keep_trainable, options.enable_grad)
+
+    def around_setup(self, proceed: Proceed, trainer: Trainer) -> None:
+        """Refuse bad options now. The first validation may be an epoch of training away."""
+        proceed(trainer)
+        self._scope.check_patterns()
+
+    def around_run(self, proceed: Proceed) -> Any:
+        """Freeze the parameters, lift inference mode and bypass DDP. The ranks have just met, to start together."""
+        return self._scope.run_frozen(proceed)
+
+    def around_setup_data(self, proceed: Proceed) -> None:
+        """Enable grad at the first chance inside Lightning's ``no_grad``. The ranks split the loaders here."""
+        self._scope.enable_grad()
+        self._scope.request_loaders(proceed)
+
+    def around_validation_start(self, proceed: Proceed) -> None:
+        """Hooks can differentiate by inputs too, but see the parameters' flags as they are without us."""
+        self._scope.run_start_hooks(proceed)
+
+    def around_validation_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
+        """From ``on_before_batch_transfer`` to ``on_validation_batch_end``. No graph may outlive that."""
+        self._scope.run_batch(proceed, batch, index, loader, iterator)
+        self._scope.release_graphs(loader)
+
+    def around_batch_transfer(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        """Make the ``inputs`` require grad, once they are on the device."""
+        return self._scope.mark_inputs(proceed, *args, **kwargs)
+
+    def around_validation_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+        """The user's step runs with frozen parameters and grad mode on. What it logs stays on its rank for now."""
+        return self._scope.run_step(proceed, *args, **kwargs)
+
+    def around_validation_epoch_end(self, proceed: Proceed) -> Any:
+        """The ranks have just merged their logged values and metrics."""
+        return self._scope.run_hooks(proceed)
+
+    def around_validation_end(self, proceed: Proceed) -> None:
+        """These hooks copy, swap and save weights, so the model and grad mode are restored before them."""
+        self._scope.restore_then(proceed)
+
+    def around_save_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A checkpoint from the middle of an evaluation holds the user's own flags."""
+        return self._scope.with_users_flags(proceed, *args, **kwargs)
+
+    def close(self) -> None:
+        """Restore once more when the Trainer call ends, in case a Ctrl-C has cut that short."""
+        self._scope.restore()

@@ -1,4 +1,4 @@
-"""The options of the callback and the strategy: their checks, and what holds if a Trainer has several of those."""
+"""Checks the options of the callback and the strategy, and merges them if a Trainer has several of those."""
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pytorch_lightning import Trainer
 
 from lightning_inputgrad._evaluation.freezing import parse_patterns
-from lightning_inputgrad._evaluation.seams import STAGES
+from lightning_inputgrad._evaluation.seams import STAGES, stage_of
 
 Inputs = bool | int | str | Sequence[int | str] | None
 
@@ -17,9 +17,9 @@ _FOR_ALL_STAGES = ("stop_at_shortest", "sync_timeout")
 
 
 class Options(NamedTuple):
-    """Those of one Trainer call."""
+    """The merged options for one ``fit``, ``validate``, ``test`` or ``predict`` call."""
 
-    # Whether any holder has this stage.
+    # Whether this call's stage is among the `stages` of a callback or of the strategy.
     acts: bool
     inputs: tuple[str | int | bool, ...]
     keep_trainable: tuple[str, ...]
@@ -51,18 +51,20 @@ class HasOptions:
 
 
 def holders_on(trainer: Trainer) -> list[HasOptions]:
-    """The first one acts for all."""
+    """Our strategy and our callbacks, in the order in which the Trainer sets them up."""
     candidates = (trainer.strategy, *trainer.callbacks)  # type: ignore[attr-defined]
     return [candidate for candidate in candidates if isinstance(candidate, HasOptions)]
 
 
 def options_of(trainer: Trainer, stage: str) -> Options:
     """``inputs`` and ``keep_trainable`` add up. Of the others, a value that the user gave beats a default."""
-    everyones = [holder._inputgrad_options for holder in holders_on(trainer)]  # noqa: SLF001
-    acting = [options for options in everyones if stage in options["stages"]]
+    given_to_each = [holder._inputgrad_options for holder in holders_on(trainer)]  # noqa: SLF001
+    acting = [options for options in given_to_each if stage in options["stages"]]
     given = {}
     for name in Options._field_defaults:
-        values = {options[name] for options in (everyones if name in _FOR_ALL_STAGES else acting) if name in options}
+        values = {
+            options[name] for options in (given_to_each if name in _FOR_ALL_STAGES else acting) if name in options
+        }
         if len(values) > 1:
             raise ValueError(
                 f"This Trainer's `InputGradCallback`s and strategy were given different values of `{name}`: "
@@ -76,11 +78,24 @@ def options_of(trainer: Trainer, stage: str) -> Options:
     return Options(bool(acting), inputs, patterns, **given)
 
 
+def announcement(trainer: Trainer, options: Options) -> str:
+    """The line that tells the user what the plugin does in this Trainer call."""
+    stage = {"validate": "validation", "test": "testing", "predict": "prediction"}[stage_of(trainer)]
+    if not options.acts:
+        return f"InputGradCallback: leaves {stage} as it is, because that is not among its `stages`."
+    exceptions = f" except {', '.join(options.keep_trainable)}" if options.keep_trainable else ""
+    grad_mode = "lifts inference mode" if options.enable_grad is False else "keeps grad mode on"
+    shards = "without padding" if options.exact_sharding else "with padding"
+    ranks = f" It splits the loaders {shards}, and merges the ranks' results." if trainer.world_size > 1 else ""
+    return f"InputGradCallback: in {stage}, it freezes the parameters{exceptions} and {grad_mode}.{ranks}"
+
+
 def _check(given: dict[str, Any]) -> None:
     for name in _FLAGS:
         if not isinstance(given.get(name, True), bool):
             raise TypeError(f"Expected `{name}` to be True or False, but got {given[name]!r}.")
-    seed, timeout = given.get("seed", 0), given.get("sync_timeout", timedelta.max)
+    seed = given.get("seed", 0)
+    timeout = given.get("sync_timeout", timedelta.max)
     if not isinstance(seed, int) or isinstance(seed, bool):
         raise TypeError(f"Expected `seed` to be an int, but got {seed!r}.")
     if not isinstance(timeout, timedelta):

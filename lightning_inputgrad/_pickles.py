@@ -1,4 +1,4 @@
-"""Opening what releases up to 0.2 pickled. Their pickles name private modules, and hold the options in another form."""
+"""Opens what releases up to 0.2 pickled. Their pickles name private modules, and hold the options in another form."""
 
 import importlib
 import sys

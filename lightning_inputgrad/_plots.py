@@ -1,4 +1,4 @@
-"""``PlotCallback``: bringing the figures of ``ResidualMap`` and ``Parity`` to the loggers."""
+"""``PlotCallback`` brings the figures of ``ResidualMap`` and ``Parity`` to the loggers."""
 
 import posixpath
 from typing import Any
@@ -8,8 +8,8 @@ from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from pytorch_lightning import LightningModule, Trainer
 from torchmetrics import MetricCollection
 
-from lightning_inputgrad._callback import AnyCallback
 from lightning_inputgrad._upstream import torchmetrics_private
+from lightning_inputgrad._upstream.packages import AnyCallback
 from lightning_inputgrad.metrics import Parity, ResidualMap
 from lightning_inputgrad.metrics._drawing import new_figure
 
@@ -100,7 +100,8 @@ def _plotted(model: LightningModule) -> dict[str, ResidualMap | Parity]:
 
 
 def _publish(trainer: Trainer, figures: dict[str, Any]) -> None:
-    folder, step = trainer.log_dir, trainer.global_step  # all ranks take part in the first
+    folder = trainer.log_dir  # this is a broadcast, in which all ranks must take part
+    step = trainer.global_step
     if not trainer.is_global_zero:
         return
     for name, figure in figures.items():

@@ -1,4 +1,7 @@
-"""``InputGradStrategyMixin``: the callback, and the two things that come too early for a callback."""
+"""``InputGradStrategyMixin``: all that the callback does, for users who prefer to pass a strategy.
+
+A strategy is set up earlier than a callback, and also wraps the launcher of spawned ranks.
+"""
 
 import pickle
 from collections.abc import Callable, Sequence

@@ -19,7 +19,7 @@ LAYERS = [
     {"_utils"},
     {"_evaluation", "ops", "remote", "metrics"},
     {"_distributed"},
-    {"_callback", "_options", "_pickles", "_plots", "_strategy"},
+    {"_callback", "_options", "_participants", "_pickles", "_plots", "_strategy"},
 ]
 
 

@@ -1,4 +1,8 @@
-"""Scoring the buffers that a checkpoint would hold, on every rank."""
+"""Evaluates every rank with rank 0's buffers, which are the ones that a checkpoint holds.
+
+DDP sends them in each forward pass, but an evaluation bypasses DDP. Without this, each rank would score its own batch
+norm statistics. Each rank gets its own buffers back afterwards, so training is unchanged.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +14,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import torch_private
 
@@ -18,9 +22,9 @@ from lightning_inputgrad._upstream import torch_private
 class SharedBuffers(Participant):
     """Lends rank 0's buffers twice: for the hooks, and again for the batches, as a hook may swap in other weights."""
 
-    def __init__(self, trainer: Trainer, meetings: Meetings) -> None:
+    def __init__(self, trainer: Trainer, sync: RankSync) -> None:
         super().__init__(trainer)
-        self._meetings = meetings
+        self._sync = sync
         self._for_batches = ExitStack()
         self._wrapper: DistributedDataParallel | None = None
 
@@ -32,11 +36,11 @@ class SharedBuffers(Participant):
                 self._lend(for_hooks)
             return proceed()
 
-    def around_start_hooks(self, proceed: Proceed) -> None:
+    def around_validation_start(self, proceed: Proceed) -> None:
         proceed()
         self._lend(self._for_batches)
 
-    def around_epoch_end(self, proceed: Proceed) -> Any:
+    def around_validation_epoch_end(self, proceed: Proceed) -> Any:
         self._for_batches.close()  # before the hook that swaps back
         return proceed()
 
@@ -45,7 +49,7 @@ class SharedBuffers(Participant):
         """The ranks have just met, at the start of the run or after its start hooks."""
         buffers = _shared_buffers(self.trainer.lightning_module, self._wrapper)
         group: Any = getattr(self._wrapper, "process_group", dist.group.WORLD)
-        forms = self._meetings.exchange({name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()})
+        forms = self._sync.exchange({name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()})
         first, *others = (forms[rank] for rank in dist.get_process_group_ranks(group))
         alike = [buffers[name] for name, form in first.items() if all(other.get(name) == form for other in others)]
         stack.enter_context(_holding(alike, _broadcast(alike, group)))

@@ -1,4 +1,8 @@
-"""Making the collectives that users write work on exact shards, or raise on every rank where they cannot."""
+"""Makes the collectives that users write work on exact shards, or raise on every rank where they cannot.
+
+A rank with fewer batches makes fewer calls, and one with fewer samples sends smaller tensors. Either would hang or
+abort in the backend. So the ranks meet before each collective of an evaluation, and compare the sizes before a gather.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +15,7 @@ import torch.distributed as dist
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync, RankSyncError
 from lightning_inputgrad._distributed.run import Run, order_of_samples
 from lightning_inputgrad._distributed.uneven_parts import guard_uneven_parts
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
@@ -27,10 +31,10 @@ _OTHER_METHODS = ("allreduce", "broadcast", "reduce", "barrier")
 class Collectives(Participant):
     """Keeps a rank out of a collective that the others will not join."""
 
-    def __init__(self, trainer: Trainer, meetings: Meetings, run: Run) -> None:
+    def __init__(self, trainer: Trainer, sync: RankSync, run: Run) -> None:
         super().__init__(trainer)
-        self._meetings = meetings
-        self._position = meetings.position
+        self._sync = sync
+        self._position = sync.position
         self._run = run
         self._thread = threading.get_ident()
         # Gathers stay patched after a run, because programs also gather its results later in the fit.
@@ -63,7 +67,7 @@ class Collectives(Participant):
             return proceed(tensor, group, *args, **kwargs)
         with self._admitting("reduce", _described(tensor)) as is_admitted:
             if not is_admitted:
-                self._meetings.raise_if_failed()
+                self._sync.raise_if_failed()
             return proceed(tensor, group, *args, **kwargs)
 
     def around_all_gather(
@@ -75,14 +79,14 @@ class Collectives(Participant):
         meetings_before = self._position.meetings
         with self._admitting("all_gather") as is_admitted:
             if not is_admitted:
-                self._meetings.raise_if_failed()
+                self._sync.raise_if_failed()
             if self._position.meetings == meetings_before and not self._is_batch_after_run():
                 return gather(tensor)
             return self._gather_rows(gather, tensor)
 
     def _gather_rows(self, gather: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         """One row for each sample comes back as ``(1, rows, ...)``, in which indexing by rank fails loudly."""
-        forms = self._meetings.exchange((tuple(tensor.shape), tensor.dtype))
+        forms = self._sync.exchange((tuple(tensor.shape), tensor.dtype))
         if len(set(forms)) == 1:
             return gather(tensor)
         # A rank without rows cannot know what they look like.
@@ -91,7 +95,7 @@ class Collectives(Participant):
         # No layout suits all programs in a step: a contrastive loss, for one, finds its rows by the offset of its rank.
         if len(kinds) == 1 and all(shape for shape, _ in forms) and not self._run.place:
             counts = [shape[0] for shape, _ in forms]
-            order = order_of_samples(counts, self._meetings.exchange(self._run.batches), self._run.splits)
+            order = order_of_samples(counts, self._sync.exchange(self._run.batches), self._run.splits)
         if order is None:
             raise RankSyncError(
                 f"`all_gather` got tensors that differ between the ranks: {forms}. That works only outside a step, "
@@ -111,19 +115,20 @@ class Collectives(Participant):
         """Checking sizes would slow training down, so of its batches only the first after an evaluation is checked."""
         is_first = self._position.training_batches == self._batches_at_run + 1
         is_main_thread = threading.get_ident() == self._thread
-        return is_first and is_main_thread and self._run.may_differ_in_samples and not self._meetings.has_stopped
+        return is_first and is_main_thread and self._run.may_differ_in_samples and not self._sync.has_stopped
 
     def _has_all_ranks(self, group: Any) -> bool:
-        return dist.get_world_size(group) == self._meetings.world_size
+        return dist.get_world_size(group) == self._sync.world_size
 
     @contextmanager
     def _admitting(self, kind: str, details: str = "") -> Iterator[bool]:
         """Yields ``False`` if the others will not join this collective."""
-        meetings, needs_meeting = self._meetings, self._needs_meeting(kind)
+        sync = self._sync
+        needs_meeting = self._needs_meeting(kind)
         if threading.get_ident() != self._thread:
             yield True
-        elif meetings.has_stopped:  # `on_exception` hooks may save a checkpoint
-            yield meetings.all_stopped()
+        elif sync.has_stopped:  # `on_exception` hooks may save a checkpoint
+            yield sync.all_stopped()
         elif needs_meeting and is_handling_signal():
             # Each rank was interrupted somewhere else, and none needs to wait for rank 0's checkpoint.
             yield kind != "barrier"
@@ -133,8 +138,8 @@ class Collectives(Participant):
             purpose = f"`{kind}`{details}{self._run.place}"
             if needs_meeting:
                 self._batches_at_meeting = self._position.training_batches
-                meetings.meet(purpose)
-            with meetings.calling(purpose, is_new=not needs_meeting):
+                sync.meet(purpose)
+            with sync.calling(purpose, is_new=not needs_meeting):
                 yield True
 
     def _needs_meeting(self, kind: str) -> bool:
@@ -154,7 +159,7 @@ class Collectives(Participant):
         with self._during_run:
             return proceed()
 
-    def around_start_hooks(self, proceed: Proceed) -> None:
+    def around_validation_start(self, proceed: Proceed) -> None:
         proceed()
         self._until_next_run.close()
         if self._run.may_differ_in_samples:
@@ -174,11 +179,11 @@ class Collectives(Participant):
     def _checks(self, group: Any) -> bool:
         """Whether a raw call on ``group`` is one of the program's that we can check now."""
         position = self._position
-        if position.call is not None or threading.get_ident() != self._thread or self._meetings.has_stopped:
+        if position.call is not None or threading.get_ident() != self._thread or self._sync.has_stopped:
             return False
         if position.in_training_batch and not self._is_batch_after_run():
             return False
-        return group.size() == self._meetings.world_size and not is_handling_signal()
+        return group.size() == self._sync.world_size and not is_handling_signal()
 
     def _checking(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @torch.compiler.disable
@@ -196,11 +201,11 @@ class Collectives(Participant):
 
     def _check_sizes(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         """A rank that is sent more or less than it has room for is aborted by gloo, and undefined on NCCL."""
-        world_size = self._meetings.world_size
+        world_size = self._sync.world_size
         room = [output.nbytes for output in outputs]
         if len(room) == 1:  # one tensor for all ranks
             room = [room[0] // world_size] * world_size
-        sent, rooms = zip(*self._meetings.exchange((sum(tensor.nbytes for tensor in inputs), room)), strict=True)
+        sent, rooms = zip(*self._sync.exchange((sum(tensor.nbytes for tensor in inputs), room)), strict=True)
         if any(room and room != list(sent) for room in rooms):
             raise RankSyncError(
                 f"The ranks pass {list(sent)} bytes to a raw `torch.distributed` gather, which needs equal sizes. "

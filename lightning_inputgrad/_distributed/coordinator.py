@@ -1,4 +1,7 @@
-"""Following one Trainer call on all ranks, so that a failure or a SIGTERM on one ends them all."""
+"""Follows one Trainer call on this rank, so that a failure or a SIGTERM on any rank ends them all.
+
+It is the outermost participant, so every error passes through it. ``failures/watchdog.py`` shows what happens then.
+"""
 
 import logging
 import signal
@@ -13,7 +16,7 @@ import torch.distributed as dist
 from pytorch_lightning import Trainer
 
 from lightning_inputgrad._distributed.failures.diagnosis import Failure
-from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync, RankSyncError
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._upstream import lightning_private
 from lightning_inputgrad._utils.patching import overridden, patched, replaced
@@ -26,15 +29,13 @@ class Coordinator(Participant):
 
     def __init__(self, trainer: Trainer, timeout: timedelta | None, guards_evaluation: bool) -> None:
         super().__init__(trainer)
-        self.meetings = Meetings.open(
-            None if timeout is None else timeout.total_seconds(), trainer.strategy.root_device
-        )
-        self._position = self.meetings.position
+        self.sync = RankSync.open(None if timeout is None else timeout.total_seconds(), trainer.strategy.root_device)
+        self._position = self.sync.position
         self._guards_evaluation = guards_evaluation
         self._is_reporting = self._has_finished = self._has_sigterm = False
 
     def close(self) -> None:
-        self.meetings.close()
+        self.sync.close()
 
     def around_trainer_call(self, proceed: Proceed) -> Any:
         with self._reporting():
@@ -52,19 +53,19 @@ class Coordinator(Participant):
 
     def _finish(self) -> None:
         if not self._position.is_finishing:
-            store = self.meetings.store
-            store.ask(partial(store.write, {"leaving": str(self.meetings.rank).encode()}), self.meetings.limit())
+            store = self.sync.store
+            store.ask(partial(store.write, {"leaving": str(self.sync.rank).encode()}), self.sync.limit())
         self._position.in_last_meeting = True
-        self.meetings.meet("the end of the Trainer call")
+        self.sync.meet("the end of the Trainer call")
         self._has_finished = True
 
     # --- Training ---
 
-    def around_training_batch(self, proceed: Proceed, fetcher: Any) -> None:
+    def around_train_batch(self, proceed: Proceed, fetcher: Any) -> None:
         position = self._position
         position.training_batches += 1
         position.is_finishing = False
-        self.meetings.advance()
+        self.sync.advance()
         position.in_training_batch = True
         try:
             proceed(fetcher)
@@ -75,7 +76,7 @@ class Coordinator(Participant):
         self._position.backward_passes += 1
         return proceed(*args, **kwargs)
 
-    def around_training_end(self, proceed: Proceed) -> None:
+    def around_train_end(self, proceed: Proceed) -> None:
         # Tuner ends a training of its own in the middle of a call, so the next batch takes this back.
         self._position.is_finishing = True
         proceed()
@@ -87,13 +88,13 @@ class Coordinator(Participant):
             return proceed()
         with self._reporting():
             self._raise_if_terminated()
-            log_dir = self.meetings.gather("the start of the evaluation", self._own_log_dir())[0]
+            log_dir = self.sync.gather("the start of the evaluation", self._own_log_dir())[0]
             with replaced(self._position, "in_evaluation", True), self._answering_log_dir(log_dir):
                 return proceed()
 
     def _own_log_dir(self) -> str | None:
         with patched(self.trainer.strategy, "broadcast", lambda _, path: path):
-            return self.trainer.log_dir if self.meetings.rank == 0 else None
+            return self.trainer.log_dir if self.sync.rank == 0 else None
 
     def _answering_log_dir(self, log_dir: str | None) -> Any:
         """``trainer.log_dir`` is a broadcast, and a step may read it on some ranks only."""
@@ -102,17 +103,17 @@ class Coordinator(Participant):
         answer = property(lambda trainer: log_dir if trainer is self.trainer else stock(trainer))
         return overridden((kind, "log_dir", answer))
 
-    def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
-        self.meetings.advance()
+    def around_validation_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
+        self.sync.advance()
         proceed(batch, index, loader, iterator)
         self._raise_if_terminated()
-        self.meetings.advance()
+        self.sync.advance()
 
     # --- SIGTERM ---
 
     def around_sigterm(self, proceed: Proceed, number: int, frame: Any) -> None:
         """Lightning's own handler broadcasts, which pairs with whatever collective the other ranks are in."""
-        _log.info("[rank: %d] Received SIGTERM.", self.meetings.rank)
+        _log.info("[rank: %d] Received SIGTERM.", self.sync.rank)
         if not self._has_sigterm and self.trainer.strategy.launcher is not None:
             self.trainer.strategy.launcher.kill(number)
         self._has_sigterm = True
@@ -170,11 +171,12 @@ class Coordinator(Participant):
     def _report(self, error: BaseException) -> None:
         if self._has_finished:
             return
-        rank, launcher = self.meetings.rank, self.trainer.strategy.launcher
+        rank = self.sync.rank
+        launcher = self.trainer.strategy.launcher
         if isinstance(error, lightning_private.sigterm_exception(self.trainer)):
             failure = Failure(f"Rank {rank} is ending because of SIGTERM.", is_sigterm=True)
         elif isinstance(error, RankSyncError):
-            failure = self.meetings.watchdog.failure or Failure(str(error))
+            failure = self.sync.watchdog.failure or Failure(str(error))
         else:
             failure = Failure.of(error, rank)
 
@@ -183,13 +185,13 @@ class Coordinator(Participant):
             if launcher is not None:
                 launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
 
-        self.meetings.report(failure, kill_children)
+        self.sync.report(failure, kill_children)
 
     def _raise_cause_of(self, error: BaseException) -> None:
-        failure = self.meetings.watchdog.failure
-        was_cut_short = self.meetings.was_cut_short(error)
+        failure = self.sync.watchdog.failure
+        was_cut_short = self.sync.was_cut_short(error)
         if failure is not None and failure.is_sigterm and (was_cut_short or isinstance(error, RankSyncError)):
             lightning_private.mark_sigterm(self.trainer)
             raise self._set_exit_code(lightning_private.sigterm_exception(self.trainer)()) from None
         if was_cut_short:
-            self.meetings.raise_if_failed()
+            self.sync.raise_if_failed()

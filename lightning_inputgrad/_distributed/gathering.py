@@ -2,15 +2,16 @@
 
 import pickle
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings, gather_pickles
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync, gather_pickles
 from lightning_inputgrad._distributed.run import Run, order_of_rows
-from lightning_inputgrad._utils.containers import map_tensors
+from lightning_inputgrad._utils.containers import detached, map_tensors
 
 T = TypeVar("T")
 
@@ -37,9 +38,9 @@ def gather(items: Iterable[T]) -> list[T]:
             "value from each rank, pass `[value]`."
         )
     run = Run.current or Run()
-    everyones = gather_objects("`gather`", (portable(list(items)), run.batches))
-    by_rank = [entries for entries, _ in everyones]
-    batches = [theirs for _, theirs in everyones]
+    received = gather_objects("`gather`", (portable(list(items)), run.batches))
+    by_rank = [entries for entries, _ in received]
+    batches = [theirs for _, theirs in received]
     for rows_per_batch in (1, None) if run.ordered else ():
         order = order_of_rows(list(map(len, by_rank)), batches, run.splits, rows_per_batch)
         if order is not None:
@@ -51,29 +52,23 @@ def gather_objects(purpose: str, payload: T) -> list[T]:
     """The payload of each rank. During a Trainer call, the ranks meet first."""
     if not (dist.is_available() and dist.is_initialized()):
         return [payload]
-    if Meetings.current is not None and not Meetings.current.has_stopped:
-        return Meetings.current.gather(purpose, payload)
+    if RankSync.current is not None and not RankSync.current.has_stopped:
+        return RankSync.current.gather(purpose, payload)
     # An error travels in place of the payload, since the other ranks would wait for a rank that raised here.
     try:
         data = pickle.dumps((None, payload))
     except Exception as error:
         data = pickle.dumps((repr(error), None))
-    everyones = gather_pickles(data)
-    for rank, (cause, _) in enumerate(everyones):
+    received = gather_pickles(data)
+    for rank, (cause, _) in enumerate(received):
         if cause is not None:
             raise TypeError(f"Rank {rank} cannot pickle its part of {purpose} ({cause}). Pass tensors and plain data.")
-    return [payload for _, payload in everyones]
+    return [payload for _, payload in received]
 
 
 def portable(data: T) -> T:
-    """Copies on the CPU, because a pickled view takes its whole storage along."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        result = tensor.detach().to("cpu", copy=True)
-        vars(result).update(vars(tensor))
-        return result
-
-    return map_tensors(data, copy)
+    """``data`` as it can be pickled for another rank, which must not open a context on our GPU."""
+    return map_tensors(data, partial(detached, copy=True, device="cpu"))
 
 
 def in_turn(by_rank: Iterable[list[T]]) -> list[T]:

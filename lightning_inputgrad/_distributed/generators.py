@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from pytorch_lightning import Trainer
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync
 from lightning_inputgrad._distributed.run import Run
 from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._utils.seeding import own_generators
 
 
-class _Report(NamedTuple):
+class _GeneratorReport(NamedTuple):
     # The generators' states before the shards began to differ, and now. Only rank 0 sends the second.
     before: list[Any]
     now: list[Any]
@@ -30,16 +30,16 @@ class _Report(NamedTuple):
 class GeneratorsInStep(Participant):
     """``Merging`` calls this after each batch and each loader. It does nothing on even shards."""
 
-    def __init__(self, trainer: Trainer, meetings: Meetings, run: Run) -> None:
+    def __init__(self, trainer: Trainer, sync: RankSync, run: Run) -> None:
         super().__init__(trainer)
-        self._meetings = meetings
+        self._sync = sync
         self._run = run
         self._before: list[Any] = []
         self._seed: int | None = None
         # An earlier loader has parted the generators, and they could not be brought together yet.
         self._are_apart = False
 
-    def around_start_hooks(self, proceed: Proceed) -> None:
+    def around_validation_start(self, proceed: Proceed) -> None:
         proceed()
         self._are_apart = False
         if self._run.is_uneven:
@@ -58,14 +58,14 @@ class GeneratorsInStep(Participant):
         """All ranks must call this right after they have met."""
         if not (self._run.splits[loader].is_uneven or self._are_apart):
             return
-        own = _Report(self._before, self._states() if self._meetings.rank == 0 else [], self._seed, is_on_time)
-        reports = self._meetings.exchange(own)
+        own = _GeneratorReport(self._before, self._states() if self._sync.rank == 0 else [], self._seed, is_on_time)
+        reports = self._sync.exchange(own)
         # A late rank has drawn for the next loader already, and must not be set back to before that.
         self._are_apart = not all(report.is_on_time for report in reports)
         if self._are_apart:
             return
         first = reports[0]
-        if self._meetings.rank and own.seed in (None, first.seed):
+        if self._sync.rank and own.seed in (None, first.seed):
             generators = own_generators(self.trainer.strategy.root_device)
             for generator, ours, theirs, state in zip(generators, own.before, first.before, first.now, strict=True):
                 if ours == theirs:

@@ -1,7 +1,9 @@
-"""Merging what the ranks have made of an evaluation: logged values by name, metrics, and ordered predictions.
+"""Merges the ranks' results of an evaluation: logged values by name, metrics, and ordered predictions.
 
-Lightning pairs synced values by their order, which hangs or mixes them if ranks log different names. So ``self.log``
-stays local here, and the ranks merge once after each loader and once after the epoch-end hooks.
+Lightning pairs synced values by their order. If ranks log different names, it hangs or mixes the values up:
+https://github.com/Lightning-AI/pytorch-lightning/issues/19106 and
+https://github.com/Lightning-AI/pytorch-lightning/issues/20946.
+So ``self.log`` stays local here, and the ranks merge once after each loader and once after the epoch-end hooks.
 """
 
 import math
@@ -16,7 +18,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings, RankSyncError
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync, RankSyncError
 from lightning_inputgrad._distributed.gathering import in_turn, portable
 from lightning_inputgrad._distributed.generators import GeneratorsInStep
 from lightning_inputgrad._distributed.metric_sync import MetricSync
@@ -32,7 +34,7 @@ from lightning_inputgrad._utils.patching import replaced
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "min": math.inf, "max": -math.inf}
 
 
-class _Call(NamedTuple):
+class _LogCall(NamedTuple):
     """What another rank needs to log the same name."""
 
     loader: int | None
@@ -44,7 +46,7 @@ class _Call(NamedTuple):
     weight: int | None = 1
 
 
-class _Value(NamedTuple):
+class _LoggedTotal(NamedTuple):
     """For a mean, ``total`` is the sum over ``samples``."""
 
     total: float
@@ -52,13 +54,13 @@ class _Value(NamedTuple):
     dtype: torch.dtype
 
 
-class _Report(NamedTuple):
+class _MergeReport(NamedTuple):
     """What a rank brings to a merge. Those in a batch bring its step values, and the others wait for them."""
 
     # The position of that batch in the loader, or infinity after the last one.
     position: float
-    calls: dict[LogKey, _Call]
-    values: dict[LogKey, _Value]
+    calls: dict[LogKey, _LogCall]
+    values: dict[LogKey, _LoggedTotal]
     # For each loader, how many samples this rank has run.
     samples: Sequence[int] = ()
     updated_metrics: Set[str] = frozenset()
@@ -68,15 +70,18 @@ class _Report(NamedTuple):
 
 
 class Merging(Participant):
-    """Notes each ``self.log`` of an evaluation, and gives every rank the merged value before anyone reads it."""
+    """Notes each ``self.log`` of an evaluation, and gives every rank the merged value before anyone reads it.
 
-    def __init__(self, trainer: Trainer, meetings: Meetings, run: Run, generators: GeneratorsInStep | None) -> None:
+    Each rank takes part in each loader's merge, also if it has had no batch of that loader.
+    """
+
+    def __init__(self, trainer: Trainer, sync: RankSync, run: Run, generators: GeneratorsInStep | None) -> None:
         super().__init__(trainer)
-        self._meetings = meetings
+        self._sync = sync
         self._run = run
         self._generators = generators
         self._logs = None if self.stage == "predict" else lightning_private.Logs(self.loop)
-        self._metrics = MetricSync(meetings)
+        self._metrics = MetricSync(sync)
         self._in_epoch_end = False
         # The loader whose values are being collected.
         self._loader = 0
@@ -86,15 +91,15 @@ class Merging(Participant):
         # How many batches of that loader have begun.
         self._batches = 0
         # The calls whose epoch values, and whose step values, still wait for the other ranks.
-        self._unmerged: dict[LogKey, _Call] = {}
-        self._unsynced: dict[LogKey, _Call] = {}
+        self._unmerged: dict[LogKey, _LogCall] = {}
+        self._unsynced: dict[LogKey, _LogCall] = {}
         # The names of metrics: those that were logged, and those that any rank may compute after the run.
         self._logged_metrics: set[str | None] = set()
         self._unfinished_metrics: set[str] = set()
 
     def around_run(self, proceed: Proceed) -> Any:
         self._clear()
-        metrics = MetricSync(self._meetings)
+        metrics = MetricSync(self._sync)
         with closing(metrics), replaced(self, "_metrics", metrics), replaced(self, "_loader", 0):
             metrics.adopt(metrics_of(self.trainer), new=False)
             result = proceed()
@@ -118,7 +123,7 @@ class Merging(Participant):
             if is_new:
                 metric = self._adopt(value, options["metric_attribute"])
                 self._logged_metrics.add(metric)
-                self._unmerged[key] = _Call(loader, options | {"batch_size": 0}, "metric", metric, None)
+                self._unmerged[key] = _LogCall(loader, options | {"batch_size": 0}, "metric", metric, None)
             return
         is_rank_zeros = options["rank_zero_only"]
         syncs_step = is_synced and options["on_step"] and not is_rank_zeros
@@ -127,7 +132,7 @@ class Merging(Participant):
             return
         members = dist.get_process_group_ranks(group) if is_synced and group is not None else None
         contributors = [0] if is_rank_zeros else members
-        call = _Call(loader, options | {"batch_size": 0}, self._logs.reduction(key), None, contributors)
+        call = _LogCall(loader, options | {"batch_size": 0}, self._logs.reduction(key), None, contributors)
         if syncs_step:
             self._unsynced[key] = call._replace(weight=options["batch_size"] or self._run.batches[-1].samples)
         if merges:
@@ -140,7 +145,7 @@ class Merging(Participant):
         if not (is_per_batch or is_synced):
             return False
         if is_rank_zeros:
-            return self._meetings.rank == 0
+            return self._sync.rank == 0
         if not is_synced and self._logs.reduction(key) == "sum":
             raise ValueError(
                 f"{key.name!r} is logged as a sum without `sync_dist`, so it could be this rank's share or a total "
@@ -155,7 +160,7 @@ class Merging(Participant):
             self._metrics.adopt({attribute: metric})
         return self._metrics.name_of(metric)
 
-    def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
+    def around_validation_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         self._finish_loaders_before(loader)
         self._batches += 1
         proceed(batch, index, loader, iterator)
@@ -166,7 +171,7 @@ class Merging(Participant):
         if loader + 1 < len(self._run.splits) and self._batches == self.loop.max_batches[loader]:
             self._finish_loader(is_on_time=True)
 
-    def around_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+    def around_validation_step(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         output = proceed(*args, **kwargs)
         self._sync_step_values()
         return output
@@ -181,7 +186,7 @@ class Merging(Participant):
     def around_store_logs(self, proceed: Proceed) -> None:
         """Lightning stores when a batch of the next loader arrives, which some ranks never see."""
 
-    def around_epoch_end(self, proceed: Proceed) -> Any:
+    def around_validation_epoch_end(self, proceed: Proceed) -> Any:
         self._metrics.adopt(metrics_of(self.trainer))
         self._finish_loaders_before(len(self._run.splits))
         if self._logs is None and self._run.ordered and self.loop.return_predictions:
@@ -194,7 +199,7 @@ class Merging(Participant):
         self._finish_epoch_end()  # training's epochs end here too
         proceed()
 
-    def around_end_hooks(self, proceed: Proceed) -> None:
+    def around_validation_end(self, proceed: Proceed) -> None:
         self._finish_epoch_end()  # a prediction has no logs to close
         proceed()
 
@@ -202,7 +207,7 @@ class Merging(Participant):
 
     def _gather_predictions(self) -> None:
         lists = [*lightning_private.stored_predictions(self.loop), *self.loop.epoch_batch_indices]
-        by_rank = self._meetings.gather("the gathering of predictions", portable(lists))
+        by_rank = self._sync.gather("the gathering of predictions", portable(lists))
         for stored, *parts in zip(lists, *by_rank, strict=True):
             stored[:] = in_turn(parts)
 
@@ -214,16 +219,16 @@ class Merging(Participant):
         calls = self._unsynced
         self._unsynced = {}
         tensors = {key: self._logs.step_value(key) for key in calls}
-        values = {key: _Value(tensor.item(), 1, tensor.dtype) for key, tensor in tensors.items()}
-        reports = self._meet_in_loader(_Report(self._batches, calls, values))
+        values = {key: _LoggedTotal(tensor.item(), 1, tensor.dtype) for key, tensor in tensors.items()}
+        reports = self._meet_in_loader(_MergeReport(self._batches, calls, values))
         for key in _union([report for report in reports if report.position == self._batches]).keys() & calls:
             here = [report for report in _contributors(calls[key], reports) if report.position == self._batches]
             self._logs.set_step_value(key, self._merged(key, calls[key], here).to(tensors[key].device))
 
-    def _meet_in_loader(self, report: _Report) -> list[_Report]:
+    def _meet_in_loader(self, report: _MergeReport) -> list[_MergeReport]:
         """Wait until no rank is at an earlier batch."""
         while True:
-            reports = self._meetings.gather(f"the merging of values from loader {self._loader}", report)
+            reports = self._sync.gather(f"the merging of values from loader {self._loader}", report)
             if min(theirs.position for theirs in reports) == report.position:
                 return reports
 
@@ -258,27 +263,27 @@ class Merging(Participant):
         report = self._report(math.inf if is_finished else 0)
         # Lightning resets the metrics that were logged.
         report = report._replace(updated_metrics=report.updated_metrics - self._logged_metrics)
-        reports = self._meetings.gather("the merging of values from the epoch-end hooks", report)
+        reports = self._sync.gather("the merging of values from the epoch-end hooks", report)
         self._unfinished_metrics.update(name for report in reports for name in report.updated_metrics)
         self._merge(reports)
         return all(report.position == math.inf for report in reports)
 
-    def _report(self, position: float) -> _Report:
+    def _report(self, position: float) -> _MergeReport:
         values = {}
         for key, call in self._unmerged.items():
             if self._logs is not None and call.metric is None:
                 total, samples = self._logs.total(key)
-                values[key] = _Value(total.item(), samples, total.dtype)
-        return _Report(position, self._unmerged, values, self._run.samples_by_loader(), self._metrics.updated())
+                values[key] = _LoggedTotal(total.item(), samples, total.dtype)
+        return _MergeReport(position, self._unmerged, values, self._run.samples_by_loader(), self._metrics.updated())
 
-    def _merge(self, reports: list[_Report]) -> None:
+    def _merge(self, reports: list[_MergeReport]) -> None:
         """Merge what any rank has logged since the last merge."""
         logged_here = self._unmerged
         self._unmerged = {}
         calls = _union(reports) | logged_here
         metrics = {key: self._metric(key, call.metric) for key, call in calls.items() if call.metric is not None}
         states = (
-            self._meetings.exchange({key: self._metrics.states_of(metric) for key, metric in metrics.items()})
+            self._sync.exchange({key: self._metrics.states_of(metric) for key, metric in metrics.items()})
             if metrics
             else []
         )
@@ -300,12 +305,12 @@ class Merging(Participant):
             self._metrics.adopt(metrics_of(self.trainer))
         if name not in known:
             raise RankSyncError(
-                f"Another rank logged the metric {name} as {key.name!r}, but rank {self._meetings.rank} has no such "
+                f"Another rank logged the metric {name} as {key.name!r}, but rank {self._sync.rank} has no such "
                 "metric. Create metrics in `__init__` or `setup`, so that a rank without batches has them too."
             )
         return known[name]
 
-    def _merged(self, key: LogKey, call: _Call, reports: list[_Report]) -> Tensor:
+    def _merged(self, key: LogKey, call: _LogCall, reports: list[_MergeReport]) -> Tensor:
         reports = [report for report in reports if key in report.values]
         if not reports:  # only ranks outside this one's group have logged it
             return torch.tensor(math.nan, device="cpu")
@@ -320,7 +325,7 @@ class Merging(Participant):
         samples = sum(value.samples * weight for value, weight in parts)
         return torch.tensor(total / samples if samples else math.nan, dtype=dtype, device="cpu")
 
-    def _weights(self, key: LogKey, reports: list[_Report]) -> list[int]:
+    def _weights(self, key: LogKey, reports: list[_MergeReport]) -> list[int]:
         """A mean from the end of the epoch is weighed by samples only if we have made the ranks' shares unequal."""
         given = [report.calls[key].weight for report in reports]
         if None not in given:
@@ -338,9 +343,9 @@ class Merging(Participant):
         return [1] * len(reports)
 
 
-def _union(reports: list[_Report]) -> dict[LogKey, _Call]:
+def _union(reports: list[_MergeReport]) -> dict[LogKey, _LogCall]:
     """All calls, in the same order on every rank."""
-    union: dict[LogKey, _Call] = {}
+    union: dict[LogKey, _LogCall] = {}
     for report in reports:
         for key, call in report.calls.items():
             first = union.setdefault(key, call)
@@ -352,5 +357,5 @@ def _union(reports: list[_Report]) -> dict[LogKey, _Call]:
     return union
 
 
-def _contributors(call: _Call, reports: list[_Report]) -> list[_Report]:
+def _contributors(call: _LogCall, reports: list[_MergeReport]) -> list[_MergeReport]:
     return reports if call.contributors is None else [reports[rank] for rank in call.contributors]

@@ -1,7 +1,8 @@
 """Makes ``compute()`` of torchmetrics objects work on uneven and empty ranks.
 
-Torchmetrics gathers a state tensor by tensor, which needs lists of equal length and the same shapes on every rank. Here
-all states of a metric travel in one pickle. They add up over the ranks just as they do without the plugin.
+Torchmetrics gathers a state tensor by tensor, which needs lists of equal length and the same shapes on every rank:
+https://github.com/Lightning-AI/torchmetrics/issues/2170. Here all states of a metric travel in one pickle. They
+add up over the ranks just as they do without the plugin.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync
 from lightning_inputgrad._distributed.gathering import gather_objects, portable
 from lightning_inputgrad._upstream import torchmetrics_private
 from lightning_inputgrad._upstream.torchmetrics_private import SYNC_STATES
@@ -28,9 +29,9 @@ States = dict[str, Any]
 class MetricSync:
     """Takes over the sync of the metrics that it adopts, until it is closed at the end of one evaluation."""
 
-    def __init__(self, meetings: Meetings) -> None:
+    def __init__(self, sync: RankSync) -> None:
         self.metrics: dict[str, Metric] = {}
-        self._meetings = meetings
+        self._sync = sync
         # These go by the id of a metric.
         self._names: dict[int, str] = {}
         self._initial_updates: dict[int, int] = {}
@@ -92,7 +93,7 @@ class MetricSync:
     def _gather(self, metric: Metric) -> list[States | None]:
         if id(metric) in self._gathered:
             return self._gathered[id(metric)]
-        return self._meetings.gather(f"`compute()` of the metric {self._names[id(metric)]}", _sendable(metric))
+        return self._sync.gather(f"`compute()` of the metric {self._names[id(metric)]}", _sendable(metric))
 
 
 def _parts(metric: Metric) -> list[Metric]:

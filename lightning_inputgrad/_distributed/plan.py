@@ -84,7 +84,7 @@ class Listing:
         return items
 
 
-class Plan:
+class ShardPlan:
     """Assigns this rank's batches to each source. ``sources`` has ``None`` for a loader that cannot be indexed."""
 
     def __init__(self, sources: Sequence[Source | None], mode: str, rules: Rules, states: list[Any] | None) -> None:
@@ -125,7 +125,8 @@ class Plan:
 
     def _plan(self, part: Sequence[Source | None]) -> Numbering:
         """Plan loaders that run together."""
-        rules, ours = self._rules, [source for source in part if source is not None]
+        rules = self._rules
+        ours = [source for source in part if source is not None]
         is_whole = len(ours) == len(part) and not any(source.is_split for source in ours)
         # Which batches such a loader makes in one process shows only in reading all of them.
         is_recut = rules.ordered and any(source.recuts_batches for source in ours)

@@ -1,4 +1,8 @@
-"""Listing what a map-style loader draws, and standing in for its samplers with one rank's share of that."""
+"""Makes a map-style loader yield one rank's share, whatever sampler it has.
+
+A ``Source`` lists what the loader would draw in one process. The plan assigns positions in that list to this rank.
+``Shard`` and ``ShardBatches`` then stand in for the samplers of a copy of the loader.
+"""
 
 import copy
 import os
@@ -15,7 +19,8 @@ from lightning_inputgrad._utils.containers import copy_with, length_of
 from lightning_inputgrad._utils.seeding import cpu_states
 
 # A sampler that draws more than this, and more than this many times its data set, is taken for endless.
-ENDLESS_DRAWS, _ENDLESS_PASSES = 1_000_000, 20
+ENDLESS_DRAWS = 1_000_000
+_ENDLESS_PASSES = 20
 # The length until there is a plan. Large enough that no limit rounds it to zero.
 _UNPLANNED = 2**31
 
@@ -52,7 +57,10 @@ def with_samplers(loader: DataLoader, **samplers: object) -> DataLoader:
 
 
 class Source:
-    """The items that a loader draws: samples, or whole batches if only its batch sampler knows what may share one."""
+    """The items that a loader draws: samples, or whole batches if only its batch sampler knows what may share one.
+
+    It lives as long as the loop keeps its loaders. ``assign`` gives it this rank's share anew for each run.
+    """
 
     def __init__(
         self, loader: DataLoader, rank: int, world_size: int, ordered: bool, predicting: bool, shuffles_as_stock: bool

@@ -1,4 +1,9 @@
-"""Giving each rank its exact share of a loop's loaders, which may be empty."""
+"""Gives each rank its exact share of an evaluation's loaders, so that every sample counts once.
+
+Lightning's ``DistributedSampler`` repeats samples until all ranks have equally many, which changes the scores:
+https://github.com/pytorch/pytorch/issues/25162. Here the shares may differ, and may be empty. The user's loaders are
+copied and never changed. ``plan.py`` decides who runs what, and ``samplers.py`` makes a loader yield that.
+"""
 
 import copy
 import math
@@ -10,9 +15,9 @@ from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_inputgrad._distributed import samplers
-from lightning_inputgrad._distributed.failures.meetings import Alone, Meetings, RankSyncError
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync, RankSyncError, SingleRank
 from lightning_inputgrad._distributed.padding import remove_hidden_padding
-from lightning_inputgrad._distributed.plan import Numbering, Plan, Rules
+from lightning_inputgrad._distributed.plan import Numbering, Rules, ShardPlan
 from lightning_inputgrad._distributed.run import Batch, Run, Split
 from lightning_inputgrad._distributed.samplers import Source, source_of
 from lightning_inputgrad._distributed.shared_streams import StreamRecord, require_same_stream
@@ -34,7 +39,7 @@ _NO_BATCH_NOTE = (
 )
 
 
-class _Shard(NamedTuple):
+class _ShardReport(NamedTuple):
     """What a rank tells the others about its share. The lists have an entry for each loader."""
 
     digests: dict[str, bytes]
@@ -44,15 +49,22 @@ class _Shard(NamedTuple):
 
 
 class Sharding(Participant):
-    """Plans the shards anew for each run, and sees to it that either every rank runs the loop or none does."""
+    """Plans the shards anew for each run, and sees to it that either every rank runs the loop or none does.
+
+    Between runs, Lightning's count of batches is at least 1 on each rank if any rank has a batch. During a run it is
+    the true count.
+    """
 
     def __init__(
-        self, trainer: Trainer, meetings: Meetings | Alone, run: Run, is_exact: bool, numbers: RandomNumbers | None
+        self, trainer: Trainer, sync: RankSync | SingleRank, run: Run, is_exact: bool, numbers: RandomNumbers | None
     ) -> None:
         super().__init__(trainer)
-        self._meetings, self._run, self._is_exact, self._numbers = meetings, run, is_exact, numbers
+        self._sync = sync
+        self._run = run
+        self._is_exact = is_exact
+        self._numbers = numbers
         self._splits = lightning_private.injects_samplers(trainer)
-        self._plan: Plan | None = None
+        self._plan: ShardPlan | None = None
         # This rank's number of batches for each loader, and whether any rank has one.
         self._counts: list[float] = []
         self._has_batches: list[bool] = []
@@ -63,8 +75,10 @@ class Sharding(Participant):
         self._has_compared = False
         # The positions of the iterables whose own samplers have lost their padding for this run.
         self._unpadded: set[int] = set()
-        # Of the running batch: its position among those that this rank has read, and what the progress bar shows.
-        self._position = self._shown_index = 0
+        # The position of the running batch among those that this rank has read.
+        self._position = 0
+        # The index that the progress bar shows for it.
+        self._shown_index = 0
 
     @property
     def _limit(self) -> float:
@@ -92,29 +106,28 @@ class Sharding(Participant):
     # --- Setting up the loaders ---
 
     def around_setup_data(self, proceed: Proceed) -> None:
-        counts_before, is_running = lightning_private.batch_counts(self.loop), Run.current is self._run
+        counts_before = lightning_private.batch_counts(self.loop)
+        is_running = Run.current is self._run
         allowance = replaced(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
         with allowance, replaced(self, "_is_setting_up", True):
             proceed()
         is_new = lightning_private.batch_counts(self.loop) is not counts_before
-        states = self._states_for_samplers() if self._meetings.rank == 0 and self._has_random_order() else None
+        states = self._states_for_samplers() if self._sync.rank == 0 and self._has_random_order() else None
         if is_new:
             self._counts = list(lightning_private.batch_counts(self.loop))
-            numbers, everyones = zip(
-                *self._meetings.gather("the loaders' set-up", (len(self._counts), states)), strict=True
-            )
+            numbers, by_rank = zip(*self._sync.gather("the loaders' set-up", (len(self._counts), states)), strict=True)
             if len(set(numbers)) > 1:
                 raise RankSyncError(
                     f"The ranks have different numbers of evaluation loaders: {list(numbers)}. Return the same number "
                     "on each; a loader may be empty."
                 )
-            self._make_plan(everyones[0])
+            self._make_plan(by_rank[0])
             self._agree_on_counts()
         elif is_running:  # the ranks have just met at its start
-            self._make_plan(self._meetings.exchange(states)[0])
+            self._make_plan(self._sync.exchange(states)[0])
         self._show_counts(is_running=False)
 
-    def around_request_loaders(self, proceed: Proceed) -> Any:
+    def around_val_dataloader(self, proceed: Proceed) -> Any:
         # Lightning writes the shards into a `CombinedLoader`, which the user may pass again.
         loaders = proceed()
         return copy.copy(loaders) if lightning_private.is_combined(self.loop, loaders) else loaders
@@ -125,16 +138,15 @@ class Sharding(Participant):
             loader = samplers.whole_loader(loader)
         if not (self._is_setting_up and self._is_exact and is_indexed):
             return proceed(loader, *args, **kwargs)
-        is_predicting, meetings = self.stage == "predict", self._meetings
+        is_predicting = self.stage == "predict"
+        sync = self._sync
         has_own_sampler = samplers.distributed_sampler_of(loader) is not None
         if self._splits and not has_own_sampler:
             self._check_layout()
         if self._splits or has_own_sampler:
             ordered = self._run.ordered
             shuffles_as_stock = not ordered and self._numbers is None
-            loader = Source(
-                loader, meetings.rank, meetings.world_size, ordered, is_predicting, shuffles_as_stock
-            ).shard()
+            loader = Source(loader, sync.rank, sync.world_size, ordered, is_predicting, shuffles_as_stock).shard()
         elif is_predicting and getattr(loader.batch_sampler, "drop_last", False):
             batches = copy_with(loader.batch_sampler, drop_last=False)
             loader = samplers.with_samplers(loader, batch_sampler=batches)
@@ -155,7 +167,8 @@ class Sharding(Participant):
 
     def _make_plan(self, states: list[Any] | None) -> None:
         """``states`` are those of rank 0's generators."""
-        trainer, meetings = self.trainer, self._meetings
+        trainer = self.trainer
+        sync = self._sync
         loaders, mode = lightning_private.combined(self.loop)
         if not (self._is_exact and self._counts):
             return
@@ -164,8 +177,8 @@ class Sharding(Participant):
         for ours in filter(None, sources) if trainer.state.fn in ("fit", "predict") else ():
             ours.set_epoch(trainer.current_epoch)
         rules = Rules(
-            meetings.rank,
-            meetings.world_size,
+            sync.rank,
+            sync.world_size,
             self._run.ordered,
             streams_are_shared=self._splits,
             # Lightning does not pad predictions.
@@ -174,7 +187,7 @@ class Sharding(Participant):
             apply_limit=partial(lightning_private.limited, self.loop, limit=self._limit),
             most_batches=trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf,
         )
-        self._plan = Plan(sources, mode, rules, states)
+        self._plan = ShardPlan(sources, mode, rules, states)
         for position, (loader, source) in enumerate(zip(loaders, sources, strict=True)):
             if source and source.recuts_batches and length_of(loader) != length_of(source.loader):
                 self._counts[position] = rules.apply_limit(len(loader))
@@ -184,11 +197,11 @@ class Sharding(Participant):
                 self._counts[position] = self._plan.counts[source]
 
     def _agree_on_counts(self) -> None:
-        everyones = self._meetings.gather("the counting of batches", self._counts)
-        self._has_batches = [any(counts) for counts in zip(*everyones, strict=True)]
+        by_rank = self._sync.gather("the counting of batches", self._counts)
+        self._has_batches = [any(counts) for counts in zip(*by_rank, strict=True)]
         if lightning_private.combined(self.loop).mode != "max_size_cycle" or not all(self._has_batches):
             return
-        for rank, counts in enumerate(everyones):
+        for rank, counts in enumerate(by_rank):
             if any(counts) and not all(counts):
                 raise RankSyncError(
                     f"Loader {counts.index(0)} of a `max_size_cycle` loader is empty on rank {rank}, which would then "
@@ -206,7 +219,7 @@ class Sharding(Participant):
 
     def _check_layout(self) -> None:
         asked = dict(self.trainer.distributed_sampler_kwargs or {})
-        usual = {"num_replicas": self._meetings.world_size, "rank": self._meetings.rank, "drop_last": False}
+        usual = {"num_replicas": self._sync.world_size, "rank": self._sync.rank, "drop_last": False}
         if any(asked.get(name, value) != value for name, value in usual.items()):
             raise ValueError(
                 f"The strategy's `distributed_sampler_kwargs` are {asked}, but exact shards give each rank samples of "
@@ -227,14 +240,17 @@ class Sharding(Participant):
             self._show_counts(is_running=True)
         proceed()
 
-    def around_start_hooks(self, proceed: Proceed) -> None:
+    def around_validation_start(self, proceed: Proceed) -> None:
         proceed()
-        loaders, run = lightning_private.combined(self.loop).loaders, self._run
+        loaders = lightning_private.combined(self.loop).loaders
+        run = self._run
         sources = list(map(source_of, loaders))
         digests = self._plan.listing.digests() if self._plan else {}
         samples = [source.assigned_length(in_samples=True) if source else None for source in sources]
         unpadded = self._unpadded | {at for at, source in enumerate(sources) if source and source.lost_padding}
-        shards = self._meetings.gather("the splitting of the loaders", _Shard(digests, samples, self._counts, unpadded))
+        shards = self._sync.gather(
+            "the splitting of the loaders", _ShardReport(digests, samples, self._counts, unpadded)
+        )
         for theirs in (shard.digests for shard in shards):
             if differing := [name for name in digests | theirs if digests.get(name) != theirs.get(name)]:
                 raise RankSyncError(
@@ -256,7 +272,7 @@ class Sharding(Participant):
                         seed = partial(self._seed_loading, self._numbers, loader, part)
                         self._during_run.enter_context(replaced(source, "before_loading", seed))
 
-    def _split_of(self, loader: int, shards: list[_Shard]) -> Split:
+    def _split_of(self, loader: int, shards: list[_ShardReport]) -> Split:
         if self._plan is None or self._numbering(loader) is Numbering.REPEATED:
             return Split()
         sources = self._sources_of(loader)
@@ -276,9 +292,9 @@ class Sharding(Participant):
         )
 
     def _seed_loading(self, numbers: RandomNumbers, loader: int, part: int, position: int) -> None:
-        numbers.seed_batch(loader, position * self._meetings.world_size + self._meetings.rank, f"loading {part}")
+        numbers.seed_batch(loader, position * self._sync.world_size + self._sync.rank, f"loading {part}")
 
-    def around_batch(self, proceed: Proceed, batch: Any, position: int, loader: int, iterator: Any) -> None:
+    def around_validation_batch(self, proceed: Proceed, batch: Any, position: int, loader: int, iterator: Any) -> None:
         run = self._run
         sources = self._sources_of(loader)
         is_shared = self._numbering(loader) is Numbering.SHARED
@@ -291,7 +307,7 @@ class Sharding(Participant):
             return
         samples = sources[0].samples_in(position) if sources[0] and not sources[0].recuts_batches else None
         run.batches.append(Batch(loader, index, size_of(batch) if samples is None else samples))
-        run.place = f" in round {index // self._meetings.world_size if run.ordered else index} of loader {loader}"
+        run.place = f" in round {index // self._sync.world_size if run.ordered else index} of loader {loader}"
         self._position = position
         try:
             proceed(batch, index, loader, iterator)
@@ -312,7 +328,9 @@ class Sharding(Participant):
                 "take a batch, or remove the option."
             )
         self._compare_first_batches()
-        numbering, rank, world_size = self._numbering(loader), self._meetings.rank, self._meetings.world_size
+        numbering = self._numbering(loader)
+        rank = self._sync.rank
+        world_size = self._sync.world_size
         index = position if numbering is Numbering.SHARED else position * world_size + rank
         if index % world_size != rank or (isinstance(self._limit, int) and index >= self._limit):
             return None
@@ -329,7 +347,7 @@ class Sharding(Participant):
         if not self._has_compared and self._numbering(0) is Numbering.SHARED:
             self._has_compared = True
             record = self._run.streams.get(0, StreamRecord())
-            require_same_stream(0, self._meetings.gather("the first batch", record))
+            require_same_stream(0, self._sync.gather("the first batch", record))
 
     def _check_drawn(self, loader: int, sources: list[Source | None], position: int) -> None:
         for source in filter(None, sources):
@@ -350,12 +368,12 @@ class Sharding(Participant):
     ) -> None:
         hook(trainer, module, output, batch, self._shown_index, *rest)
 
-    def around_epoch_end(self, proceed: Proceed) -> Any:
+    def around_validation_epoch_end(self, proceed: Proceed) -> Any:
         self._compare_first_batches()
         self._has_ended = True
         return proceed()
 
-    def around_end_hooks(self, proceed: Proceed) -> None:
+    def around_validation_end(self, proceed: Proceed) -> None:
         self._show_counts(is_running=self.trainer.state.fn != "fit")
         proceed()
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_inputgrad._distributed.failures.meetings import RankSyncError
+from lightning_inputgrad._distributed.failures.rank_sync import RankSyncError
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import walk
 

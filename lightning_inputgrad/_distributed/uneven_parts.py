@@ -16,7 +16,7 @@ from weakref import WeakSet
 import numpy as np
 from torch import Tensor
 
-from lightning_inputgrad._distributed.failures.meetings import RankSyncError
+from lightning_inputgrad._distributed.failures.rank_sync import RankSyncError
 from lightning_inputgrad._upstream.torch_private import PlainResultTensor
 
 _MESSAGE = (

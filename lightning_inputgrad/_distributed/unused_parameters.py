@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_inputgrad._distributed.failures.meetings import Alone, Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync, SingleRank
 from lightning_inputgrad._distributed.failures.store import StoreLost
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import visit
@@ -24,11 +24,14 @@ from lightning_inputgrad._utils.patching import replaced
 
 
 class UnusedParameters:
-    """Must be made right after ``wrapper``, while the flags are those that DDP has seen."""
+    """Follows each training step from ``begin`` to ``end``. Parameters go by their position among the trainable ones.
 
-    def __init__(self, wrapper: DistributedDataParallel, meetings: Meetings | Alone) -> None:
+    It must be made right after ``wrapper``, while the flags are those that DDP has seen.
+    """
+
+    def __init__(self, wrapper: DistributedDataParallel, sync: RankSync | SingleRank) -> None:
         self._wrapper = wrapper
-        self._meetings: Any = meetings
+        self._sync: Any = sync
         self._parameters = [parameter for _, parameter in self._trainable()]
         self._known = set(map(id, self._parameters))
         self._hooks = [
@@ -42,7 +45,7 @@ class UnusedParameters:
         self._is_syncing = False
         # After a visit: the positions that a further backward pass has reached, which DDP no longer waits for.
         self._late: set[int] | None = None
-        self._compares_always = meetings.world_size == 1
+        self._compares_always = sync.world_size == 1
         self._passes = 0
         # The key under which this rank was the first to count itself. It deletes that when the others are past it.
         self._own_keys: list[str] = []
@@ -103,7 +106,7 @@ class UnusedParameters:
 
     def _refuse_new_parameters(self) -> None:
         """Stock DDP would raise for the parameters that were missed. Our visit must not hide that it lacks others."""
-        if self._meetings.world_size == 1:
+        if self._sync.world_size == 1:
             return
         new = [name for name, p in self._trainable() if id(p) not in self._known and p.grad is not None]
         if new:
@@ -119,7 +122,7 @@ class UnusedParameters:
         positions = sorted(self._late or ())
         self._late = set()
         positions = [position for position in positions if self._parameters[position].grad is not None]
-        self._meetings.meet(f"a second backward pass after DDP's, into the parameters at {positions}")
+        self._sync.meet(f"a second backward pass after DDP's, into the parameters at {positions}")
         group = self._wrapper.process_group
         for position in positions:
             gradient: Any = self._parameters[position].grad
@@ -141,21 +144,22 @@ class UnusedParameters:
         return f"ungraded {dist.get_process_group_ranks(self._wrapper.process_group)[0]} {self._passes}"
 
     def _count_in(self) -> None:
-        store = self._meetings.store
-        if store.ask(partial(store.count, self._key(), 1), self._meetings.limit()) == 1:
+        store = self._sync.store
+        if store.ask(partial(store.count, self._key(), 1), self._sync.limit()) == 1:
             self._own_keys.append(self._key())
 
     def _all_ranks_lack_some(self) -> bool:
-        device, store = self._parameters[0].device, self._meetings.store
+        device = self._parameters[0].device
+        store = self._sync.store
         torch.zeros((), device=device).item()  # a GPU may not have finished DDP's collectives yet
-        self._erase_keys(self._meetings.limit(), but=self._key())
-        count = store.ask(partial(store.count, self._key()), self._meetings.limit())
+        self._erase_keys(self._sync.limit(), but=self._key())
+        count = store.ask(partial(store.count, self._key()), self._sync.limit())
         return count == dist.get_world_size(self._wrapper.process_group)
 
     def _erase_keys(self, patience: float | None = None, but: str | None = None) -> None:
         if outdated := [key for key in self._own_keys if key != but]:
             self._own_keys = [key for key in self._own_keys if key == but]
-            self._meetings.store.ask(partial(self._meetings.store.erase, *outdated), patience)
+            self._sync.store.ask(partial(self._sync.store.erase, *outdated), patience)
 
     def _clear_unused(self) -> None:
         used = [position not in self._ungraded for position in range(len(self._parameters))]

@@ -27,11 +27,11 @@ from lightning_inputgrad._utils.graph import is_recording, leaves_behind
 from lightning_inputgrad._utils.patching import SharedSetting, overridden
 
 
-class _Active(threading.local):
+class _ThreadActivations(threading.local):
     activations: "Activations | None" = None
 
 
-_active = _Active()
+_active = _ThreadActivations()
 
 
 class Activations:
@@ -107,11 +107,8 @@ def has_only_our_graph(tensor: Tensor) -> bool:
 
 
 def _plus_zero(output: Tensor) -> Tensor:
-    if (
-        output.requires_grad
-        or output.layout != torch.strided
-        or not (output.is_floating_point() or output.is_complex())
-    ):
+    is_differentiable = output.layout == torch.strided and (output.is_floating_point() or output.is_complex())
+    if output.requires_grad or not is_differentiable:
         return output
     # Making the output itself a leaf would forbid in-place activations. Adding -0.0 keeps even the sign of a zero.
     zero = torch.full((), -0.0, dtype=output.dtype, device=output.device, requires_grad=True)

@@ -1,4 +1,7 @@
-"""Preparing a batch for a step that differentiates by it."""
+"""Prepares a batch for a step that differentiates by it, and marks the entries that ``inputs`` names.
+
+The step gets new tensor objects, so that neither a flag nor a gradient ever lands on the data set's own tensors.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -92,7 +95,9 @@ def _is_differentiable(tensor: Tensor) -> bool:
 
 def _follow(batch: Any, selector: str | int) -> Any:
     """The entry at a dotted path. At each level the longest key wins, since a key may hold a dot itself."""
-    steps, holder, place = str(selector).split("."), batch, "the batch"
+    steps = str(selector).split(".")
+    holder = batch
+    place = "the batch"
     while steps and holder is not None:
         if isinstance(holder, Tensor):
             fix = "Use `inputs=True`" if holder is batch else "End the path there"
@@ -101,7 +106,9 @@ def _follow(batch: Any, selector: str | int) -> Any:
         indices = [(1, int(steps[0]))] if steps[0].removeprefix("-").isdecimal() else []
         for length, key in indices if isinstance(selector, int) else [*names, *indices]:
             if (entry := _entry(holder, key)) is not _ABSENT:
-                holder, steps, place = entry, steps[length:], f"its entry {key!r}"
+                holder = entry
+                steps = steps[length:]
+                place = f"its entry {key!r}"
                 break
         else:
             raise _Missing(

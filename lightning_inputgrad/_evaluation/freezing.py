@@ -1,7 +1,8 @@
-"""Freezing parameters so that nothing done in evaluation reaches training, and no program is misled by that.
+"""Freezes the parameters, so that an evaluation builds no graph for them and leaves no gradient for training.
 
-An optimizer that is built or zeroed during an evaluation thaws its parameters. After any other backward pass, a frozen
-parameter has a stand-in for its gradient, which raises if it is read.
+Some programs do train during an evaluation. An optimizer that is built or zeroed there *thaws* its parameters until the
+step ends. After any other backward pass, a frozen parameter gets a stand-in for its gradient, which raises if it is
+read. So no program silently trains on a missing gradient.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -73,7 +74,7 @@ class Original:
     grad: Tensor | None
 
     def has_no_other_grad(self) -> bool:
-        """Whether the evaluation has none to show in place of training's."""
+        """Whether a hook that reads ``.grad`` can only mean training's, because the evaluation has made none."""
         return self.parameter.grad is None and not self.parameter.requires_grad
 
     def restore(self) -> None:
@@ -97,7 +98,11 @@ class Original:
 
 
 class Freeze:
-    """Freezes all parameters but those in ``patterns``, and puts every flag and pending gradient back afterwards."""
+    """Freezes all parameters but those in ``patterns``, inside its ``with`` block.
+
+    ``originals`` holds each flag and pending gradient as it would be without us, and the exit puts those back.
+    ``watching.py`` calls the ``note_*`` methods when the program reads or sets a flag, or copies a parameter.
+    """
 
     def __init__(self, module: nn.Module, patterns: Sequence[str], wrapper: DistributedDataParallel | None) -> None:
         self._module = module
@@ -111,7 +116,7 @@ class Freeze:
         self._copies: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
         self._frozen_by_program: set[int] = set()
         self._hidden_from_ddp: set[int] = set()
-        # With the number that the next node had when it was thawed.
+        # Each with the number of the first autograd node that was recorded after its thaw.
         self._thawed: dict[int, tuple[nn.Parameter, int]] = {}
 
     def __enter__(self) -> "Freeze":
@@ -198,7 +203,9 @@ class Freeze:
     def note_copy(self, parameter: nn.Parameter, copy: nn.Parameter) -> None:
         # The copy takes over what we know of the parameter. Its id may have been that of an earlier copy.
         for ids in (self._frozen_by_program, self.readings.ever_misread):
-            ids.add(id(copy)) if id(parameter) in ids else ids.discard(id(copy))
+            ids.discard(id(copy))
+            if id(parameter) in ids:
+                ids.add(id(copy))
         if self.would_train(parameter):
             self._copies[id(copy)] = copy
 

@@ -8,8 +8,8 @@ recorded::
     with torch.enable_grad():     # a switch at 3
         loss = (x - y).sum()      # nodes 3 and 4: ON
 
-``two_meanings.py`` uses that to refuse an ambiguous derivative, ``activations.py`` to act only inside blocks, and
-``graphs.py`` to release what stock Lightning would not have recorded.
+``ambiguity.py`` uses that to refuse an ambiguous derivative, ``activations.py`` to act only inside blocks, and
+``scope.py`` to release what stock Lightning would not have recorded.
 """
 
 import threading
@@ -37,7 +37,7 @@ class Mode(IntEnum):
 
 
 @dataclass
-class Block:
+class GradBlock:
     """A ``with`` block that sets grad mode."""
 
     mode_before: Mode
@@ -48,11 +48,11 @@ class Block:
     has_derivative: bool = False
 
 
-class _Active(threading.local):
+class _ThreadMode(threading.local):
     mode: "StockGradMode | None" = None
 
 
-active = _Active()
+active = _ThreadMode()
 
 
 class StockGradMode:
@@ -67,7 +67,7 @@ class StockGradMode:
         # All nodes that were recorded outside a block have lower numbers than this.
         self._end_of_outside = -1
         self._has_unknown_nodes = False
-        self.blocks: list[Block] = []
+        self.blocks: list[GradBlock] = []
         # The mode around a compiled block that may still be open.
         self._around_compiled: Mode | None = None
         # Where the program last turned grad mode on without a `with`.
@@ -122,9 +122,9 @@ class StockGradMode:
 
     def enter_block(self, is_on: bool, frame: FrameType) -> None:
         if not _is_users(frame):
-            self.blocks.append(Block(self.mode, from_library=True))
+            self.blocks.append(GradBlock(self.mode, from_library=True))
             return
-        self.blocks.append(Block(self._take_mode(), is_compiled=torch_private.is_compiled(frame)))
+        self.blocks.append(GradBlock(self._take_mode(), is_compiled=torch_private.is_compiled(frame)))
         self.has_block |= is_on
         self.switch(Mode.ON if is_on else Mode.OFF)
 

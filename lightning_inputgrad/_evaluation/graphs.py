@@ -1,4 +1,7 @@
-"""Releasing the graphs that outputs and metric states would keep alive."""
+"""Detaches step outputs and metric states, so that memory does not grow with the batches.
+
+With grad mode on, each of them would keep the whole graph of its batch alive.
+"""
 
 import weakref
 from itertools import islice
@@ -11,7 +14,8 @@ from lightning_inputgrad._evaluation.kept_tensors import detach_in_place
 from lightning_inputgrad._upstream import torch_private, torchmetrics_private
 from lightning_inputgrad._utils.containers import detached, map_tensors, tensors_in
 
-_CONTAINERS, _DATA = (dict, list, tuple), {int, float, str, Tensor}
+_CONTAINERS = (dict, list, tuple)
+_DATA = {int, float, str, Tensor}
 _CONTAINER_DEPTH = 3
 # A container without a metric up to here holds data. A history of losses would make each validation longer.
 _LONGEST_SEARCH = 100

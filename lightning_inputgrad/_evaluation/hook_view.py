@@ -78,7 +78,7 @@ class HookView(TorchFunctionMode):
         return id(base) in self._freeze.originals or (base.is_leaf and base.requires_grad)
 
 
-class showing:
+class using_view:
     """Hooks inside the block get ``view``, or with ``None`` the model as it is."""
 
     def __init__(self, view: HookView | None) -> None:
@@ -114,7 +114,7 @@ def _patched_saves() -> AbstractContextManager:
 
 def _saving_users_flags(save: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with showing(None), ExitStack() as stack:
+        with using_view(None), ExitStack() as stack:
             for freeze in reversed(_exported):
                 for original in freeze.originals.values():
                     if original.parameter.is_leaf:

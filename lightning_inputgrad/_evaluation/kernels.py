@@ -1,4 +1,8 @@
-"""Steering eval mode away from kernels that cannot be differentiated, or not safely with frozen weights."""
+"""Keeps an evaluation off the kernels of torch that have no derivative, or no second one.
+
+Eval mode and frozen weights make torch choose other kernels than in training, so a model that trains could fail here.
+Fused attention has no second derivative: https://github.com/pytorch/pytorch/issues/116350.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -22,11 +26,12 @@ _MEMORY_EFFICIENT = _cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_
 
 def enter_differentiable_kernels(stack: ExitStack, modules: Iterable[nn.Module], is_on_cpu: bool) -> None:
     """Keep derivatives that worked in training working in eval mode with frozen weights."""
-    # Frozen transformer layers would take an inference-only path. On a CPU only dropout keeps attention off the fused
-    # kernel, which has no second derivative. If only the mask requires grad, the backward pass of a GPU's
-    # memory-efficient kernel reads a buffer that its forward pass did not write.
-    fused = [(_FLASH, False)] if is_on_cpu else []
-    stack.enter_context(switched((_FAST_PATH, False), (_MATH, True), (_MEMORY_EFFICIENT, False), *fused))
+    # Frozen transformer layers would take a path for inference, which has no backward pass.
+    stack.enter_context(switched((_FAST_PATH, False), (_MATH, True)))
+    # If only the mask requires grad, the backward pass of this kernel reads a buffer that was never written.
+    stack.enter_context(switched((_MEMORY_EFFICIENT, False)))
+    if is_on_cpu:  # in training, dropout has kept attention off this kernel
+        stack.enter_context(switched((_FLASH, False)))
     rnns = [child for child in modules if isinstance(child, nn.RNNBase) or _is_scripted_rnn(child)]
     if not all(isinstance(rnn, nn.RNNBase) for rnn in rnns):  # a scripted one, whose calls no mode sees
         stack.enter_context(WITHOUT_CUDNN)
@@ -41,7 +46,10 @@ def _is_scripted_rnn(module: nn.Module) -> bool:
 
 
 def _refusing_compiled(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
-    """Torch refuses a second derivative through compiled code only if a weight in it requires grad."""
+    """Torch refuses a second derivative through compiled code only if a weight in it requires grad.
+
+    Without that refusal the result is silently wrong: https://github.com/pytorch/pytorch/issues/91469.
+    """
     if not backward_pass.create_graph:
         return run()
     tensors = [output for output in backward_pass.outputs if isinstance(output, Tensor)]

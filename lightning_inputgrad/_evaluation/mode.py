@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inputgrad._evaluation.freezing import Freeze, parse_patterns
-from lightning_inputgrad._evaluation.hook_view import exporting_with_users_flags, showing
+from lightning_inputgrad._evaluation.graph_tracker import GraphTracker
+from lightning_inputgrad._evaluation.hook_view import exporting_with_users_flags, using_view
 from lightning_inputgrad._evaluation.kernels import enter_differentiable_kernels
 from lightning_inputgrad._evaluation.notes import explain
-from lightning_inputgrad._evaluation.recording import Recording
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.containers import map_tensors
 from lightning_inputgrad._utils.patching import patched
@@ -72,7 +72,7 @@ def _enter_mode(stack: ExitStack, model: nn.Module, patterns: tuple[str, ...]) -
     # These two come first, so that they are not taken for blocks of the program.
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
-    stack.enter_context(showing(None))
+    stack.enter_context(using_view(None))
     stack.callback(remember_modes(model.modules()))
     slots = torch_private.child_slots(model)
     module, wrapper = _without_ddp(slots.get(torch_private.FABRIC_CHILD, model))
@@ -83,7 +83,8 @@ def _enter_mode(stack: ExitStack, model: nn.Module, patterns: tuple[str, ...]) -
         stack.enter_context(patched(module, "forward", partial(_on_device, device)))
     if torch_private.FABRIC_CHILD in slots:
         stack.callback(slots.update, dict(slots))
-        slots[torch_private.FABRIC_CHILD], module = module, model
+        slots[torch_private.FABRIC_CHILD] = module
+        module = model
     if hasattr(type(model), torch_private.FABRIC_BACKWARD_GUARD):
         # Under mixed precision it refuses every backward pass but `fabric.backward`, and so `autograd.grad`.
         stack.enter_context(patched(model, torch_private.FABRIC_BACKWARD_GUARD, lambda _, output: output))
@@ -96,14 +97,14 @@ def enter_input_gradients(
     submodules: list[nn.Module],
     patterns: tuple[str, ...],
     wrapper: DistributedDataParallel | None,
-    refuses_two_meanings: bool = False,
-) -> Recording:
-    """What the context manager and the callback both do to a module, until ``stack`` is closed."""
+    checks_ambiguity: bool = False,
+) -> GraphTracker:
+    """Freeze ``module`` and make it differentiable until ``stack`` is closed. The callback does the same."""
     freeze = stack.enter_context(Freeze(module, patterns, wrapper))
     is_on_cpu = all(original.parameter.is_cpu for original in freeze.originals.values())
     enter_differentiable_kernels(stack, submodules, is_on_cpu)
     stack.enter_context(exporting_with_users_flags(freeze))
-    return stack.enter_context(Recording(freeze, submodules, refuses_two_meanings))
+    return stack.enter_context(GraphTracker(freeze, submodules, checks_ambiguity))
 
 
 def remember_modes(modules: Iterable[nn.Module]) -> Callable[[], None]:

@@ -57,7 +57,7 @@ class RandomNumbers(Participant):
             self._reseed("run")
         proceed()
 
-    def around_start_hooks(self, proceed: Proceed) -> None:
+    def around_validation_start(self, proceed: Proceed) -> None:
         # Reading NumPy's state takes as long as a small step, so it is read only for a hook of the user's.
         hook = f"on_{lightning_private.hook_prefix(self.stage)}_start"
         if self._outside_run and lightning_private.has_user_hook(self.trainer, hook):
@@ -72,24 +72,24 @@ class RandomNumbers(Participant):
         self._outside_batch = self._outside_batch or self._states()
         self._reseed((purpose, loader, number))
 
-    def around_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
+    def around_validation_batch(self, proceed: Proceed, batch: Any, index: int, loader: int, iterator: Any) -> None:
         number = index if self._ordered else index * self.trainer.world_size + self.trainer.global_rank
         self.seed_batch(loader, number, "step")
         proceed(batch, index, loader, iterator)
         self._end_batch()  # a stream that every rank reads must go on from the same state
 
-    def around_epoch_end(self, proceed: Proceed) -> Any:
+    def around_validation_epoch_end(self, proceed: Proceed) -> Any:
         self._end_batch()
         if self.seed is None:  # otherwise the next evaluation would repeat this one's noise
             self._reseed("after the batches")
         return proceed()
 
-    def around_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def around_save_checkpoint(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
         with restoring(self._generators() if self._outside_run else ()):
             self._set_states(self._outside_run)
             return proceed(*args, **kwargs)
 
-    def around_end_hooks(self, proceed: Proceed) -> None:
+    def around_validation_end(self, proceed: Proceed) -> None:
         """These hooks save checkpoints and set seeds, so they get the program's generators."""
         outside = self._outside_run
         self._outside_run = {}

@@ -1,7 +1,8 @@
-"""The only place that patches Lightning's objects for the length of a Trainer call.
+"""Wraps methods of a Trainer's own loops and strategy for the length of one call.
 
-Hooks would not do: ``Tuner`` removes callbacks, an exception skips the end hooks, and no hook comes before all
-callbacks. So methods of that Trainer's own loops and strategy are wrapped. ``lightning_private.seams`` declares them.
+Ordinary callback hooks would not do: ``Tuner`` removes callbacks, an exception skips the end hooks, and no hook comes
+before those of all other callbacks. A *seam* is a method that we wrap, such as the one that runs a validation step.
+``lightning_private.seams`` lists them, each under the name of the hook that it calls or of Lightning's own method.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,10 @@ def stage_of(trainer: Trainer) -> str:
 
 
 class Participant:
-    """Has one job, for one Trainer call. Its method ``around_<seam>(proceed, ...)`` wraps that seam."""
+    """Does one job in one Trainer call. Its method ``around_<seam>(proceed, ...)`` runs in place of that seam.
+
+    The seams with "validation" in their name serve a test and a prediction too.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer: Any = trainer

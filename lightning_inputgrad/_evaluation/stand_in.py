@@ -1,4 +1,8 @@
-"""The gradient that a frozen parameter would have had."""
+"""A stand-in for the gradient that a frozen parameter would have had.
+
+An optimizer skips a parameter whose ``.grad`` is ``None``, so a program that trains in an evaluation would silently
+stand still. The stand-in raises instead, and names ``keep_trainable``.
+"""
 
 import weakref
 from typing import Any
@@ -58,7 +62,9 @@ class MissingGradient(DataLessTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        name, target, kwargs = describe(func).name, args[0], kwargs or {}
+        name = describe(func).name
+        target = args[0]
+        kwargs = kwargs or {}
         if name in _ALIASES:
             return cls._like(target, target.content)
         if name in _COPIES and target.content.value is None:

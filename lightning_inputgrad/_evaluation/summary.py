@@ -1,4 +1,4 @@
-"""The model summary of a model whose ``forward`` differentiates."""
+"""Keeps the model summary of ``fit`` from crashing on a model whose ``forward`` differentiates."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from lightning_inputgrad._evaluation.seams import Participant, Proceed
 from lightning_inputgrad._utils.patching import replaced
 
 
-class Summary(Participant):
+class ModelSummaryFallback(Participant):
     """Lightning runs the example under ``no_grad`` and a counter of operations, and ``autograd.grad`` fails in both.
 
     Such a model gets its summary without the example, and so without the sizes of inputs and outputs.

@@ -26,13 +26,13 @@ from lightning_inputgrad._utils.patching import SharedSetting, called_from_user_
 _FLAG: Any = Tensor.requires_grad
 
 
-class _Active(threading.local):
+class _ThreadFreezes(threading.local):
     def __init__(self) -> None:
         # Each open `Freeze`, the innermost last.
         self.freezes: list[Any] = []
 
 
-active = _Active()
+active = _ThreadFreezes()
 
 
 @contextmanager

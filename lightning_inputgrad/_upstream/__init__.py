@@ -1,4 +1,4 @@
 """All that this package assumes of the private parts of torch, Lightning and torchmetrics.
 
-``tests/test_upstream.py`` fails by name when a release of theirs drops a name or changes a signature.
+``tests/upstream/test_upstream.py`` fails by name when a release of theirs drops a name or changes a signature.
 """

@@ -27,7 +27,8 @@ def compile_for_any_length(
         examples = [torch.empty(100_003, dtype=dtype, device=device) for _ in range(count)]
         traced = make_fx(function, tracing_mode="symbolic")(*examples)
         vectors = [node.meta["val"] for node in traced.graph.nodes if node.op == "placeholder"]
-        mode, inputs = vectors[0].fake_mode, [vectors[0].shape[0], *vectors]
+        mode = vectors[0].fake_mode
+        inputs = [vectors[0].shape[0], *vectors]
         functional = torch.func.functionalize(lambda length, *vectors: traced(*vectors))
         with torch._guards.tracing(torch._guards.TracingContext(mode)), virtualized.V.set_fake_mode(mode):
             with mode:

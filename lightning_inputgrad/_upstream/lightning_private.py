@@ -1,4 +1,8 @@
-"""Private parts of Lightning. Its objects arrive as arguments, so that this serves both of its packages."""
+"""Private parts of Lightning. Its objects arrive as arguments, so that this serves both of its packages.
+
+Lightning has no public way to change how its loops split a loader or sync a logged value:
+https://github.com/Lightning-AI/pytorch-lightning/issues/5060.
+"""
 
 import importlib
 from collections import UserList
@@ -22,38 +26,40 @@ def evaluation_loop(trainer: Any, stage: str) -> Any:
 
 def seams(trainer: Any, stage: str) -> Seams:
     """The object and the method behind each seam of this Trainer call, in the order in which they are entered."""
-    loop, strategy, is_predicting = evaluation_loop(trainer, stage), trainer.strategy, stage == "predict"
+    loop = evaluation_loop(trainer, stage)
+    strategy = trainer.strategy
+    is_predicting = stage == "predict"
     found = {
         # Places the model and wraps it in DDP, after all `setup` hooks.
-        "strategy_setup": (strategy, "setup"),
+        "setup": (strategy, "setup"),
         # Training or one evaluation, with all its hooks.
         "trainer_call": (trainer, "_run_stage"),
         # One evaluation. The batch size finder starts further ones from inside its hooks.
         "run": (loop, "run"),
         # Requests the loaders and counts their batches, unless that has been done. `fit` also calls it between runs.
         "setup_data": (loop, "setup_data"),
-        "request_loaders": (loop._data_source, "dataloader"),
+        "val_dataloader": (loop._data_source, "dataloader"),
         # Returns a loader with its distributed sampler. Training loaders pass here too.
         "prepare_loader": (trainer._data_connector, "_prepare_dataloader"),
         # Starts iterating over the loaders.
         "reset": (loop, "reset"),
         # Sets eval mode, and calls `on_*_start` and `on_*_epoch_start`.
-        "start_hooks": (loop, "on_run_start"),
+        "validation_start": (loop, "on_run_start"),
         # One batch with its hooks. The last argument is set if the step fetches for itself.
-        "batch": (loop, "_predict_step" if is_predicting else "_evaluation_step"),
+        "validation_batch": (loop, "_predict_step" if is_predicting else "_evaluation_step"),
         # Returns a batch on the device. Training and the user's own code pass here too.
-        "transfer": (strategy, "batch_to_device"),
-        "step": (strategy, f"{hook_prefix(stage)}_step"),
+        "batch_transfer": (strategy, "batch_to_device"),
+        "validation_step": (strategy, f"{hook_prefix(stage)}_step"),
         # All that follows the batches. Returns the results of the run.
-        "epoch_end": (loop, "on_run_end"),
+        "validation_epoch_end": (loop, "on_run_end"),
         # `on_validation_end`, `on_test_end` or `on_predict_end`.
-        "end_hooks": (loop, "_on_predict_end" if is_predicting else "_on_evaluation_end"),
+        "validation_end": (loop, "_on_predict_end" if is_predicting else "_on_evaluation_end"),
         # After the `on_exception` hooks of the callbacks.
         "exception": (strategy, "on_exception"),
         # The end of the call, whichever way it went.
         "teardown": (strategy, "teardown"),
         # These can come at any time.
-        "checkpoint": (trainer._checkpoint_connector, "dump_checkpoint"),
+        "save_checkpoint": (trainer._checkpoint_connector, "dump_checkpoint"),
         "sigterm": (trainer._signal_connector, "_sigterm_notifier_fn"),
         **{name: (strategy, name) for name in _COLLECTIVES},
     }
@@ -74,14 +80,16 @@ def seams(trainer: Any, stage: str) -> Seams:
 
 
 def _training_seams(trainer: Any) -> Seams:
-    fit_loop, epoch_loop, strategy = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.strategy
+    fit_loop = trainer.fit_loop
+    epoch_loop = trainer.fit_loop.epoch_loop
+    strategy = trainer.strategy
     found = {
         # Requests the training loaders, unless they need no reloading.
         "setup_training_data": (fit_loop, "setup_data"),
         # The limits of the training loaders are known, and nothing has been derived from them yet.
         "training_limits": (fit_loop, "_load_combined_loader_states"),
         # Fetches and trains one batch. Raises `StopIteration` at the end of the epoch.
-        "training_batch": (epoch_loop, "advance"),
+        "train_batch": (epoch_loop, "advance"),
         # The forward pass through DDP's wrapper. A closure may repeat it.
         "training_step": (strategy, "training_step"),
         "optimizer_step": (strategy, "optimizer_step"),
@@ -92,7 +100,7 @@ def _training_seams(trainer: Any) -> Seams:
         # Returns whether a validation follows this training batch.
         "validation_due": (epoch_loop, "_should_check_val_fx"),
         # Calls `on_train_end`.
-        "training_end": (fit_loop, "on_run_end"),
+        "train_end": (fit_loop, "on_run_end"),
     }
     if hasattr(strategy, "configure_ddp"):
         found["configure_ddp"] = (strategy, "configure_ddp")
@@ -252,10 +260,15 @@ def has_looked_ahead(fit_loop: Any) -> bool:
 
 
 def drop_look_ahead(fit_loop: Any) -> None:
-    fit_loop._data_fetcher.batches, fit_loop._data_fetcher.done = [], True
+    fit_loop._data_fetcher.batches = []
+    fit_loop._data_fetcher.done = True
 
 
 # --- Predictions ---
+
+
+def prediction_writers(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if hasattr(callback, "write_on_batch_end")]
 
 
 def stored_predictions(loop: Any) -> list[list[Any]]:
@@ -276,7 +289,8 @@ class Logs:
     """What ``self.log`` has collected in an evaluation loop. Its methods go past our patches."""
 
     def __init__(self, loop: Any) -> None:
-        self._loop, self._results = loop, loop._results
+        self._loop = loop
+        self._results = loop._results
 
     @property
     def loader(self) -> int | None:
@@ -311,7 +325,8 @@ class Logs:
 
     @contextmanager
     def _at(self, loader: int | None) -> Iterator[None]:
-        current, self._results.dataloader_idx = self.loader, loader
+        current = self.loader
+        self._results.dataloader_idx = loader
         try:
             yield
         finally:

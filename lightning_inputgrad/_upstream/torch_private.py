@@ -27,6 +27,7 @@ from typing_extensions import Self
 
 # --- Modules ---
 
+# Where `torch.compile` and `fabric.setup` keep the module that they wrap. Neither has a public name.
 COMPILED_CHILD = "_orig_mod"
 FABRIC_CHILD = "_forward_module"
 FABRIC_BACKWARD_GUARD = "_register_backward_hook"  # from Lightning 2.3 on
@@ -41,6 +42,8 @@ def is_fabrics_guard(hook: Any) -> bool:
 
 
 class past_fabrics_guard:
+    """Inside the block, Fabric takes our ``autograd.grad`` for its own backward pass, and lets it through."""
+
     def __enter__(self) -> None:
         modules: list[Any] = [sys.modules.get(name) for name in _FABRIC_WRAPPERS]
         self._guarding = [module for module in modules if not getattr(module, "_in_fabric_backward", True)]
@@ -63,7 +66,8 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 
 def contents_of(modules: list[nn.Module]) -> tuple[list[nn.Module], list[Tensor]]:
     """What ``modules()`` and ``parameters()`` give. Those would add a tenth to a small call of an operator."""
-    found, seen = list(modules), set(map(id, modules))
+    found = list(modules)
+    seen = set(map(id, modules))
     parameters: list[Any] = []
     for module in found:  # grows as we go
         parameters += module._parameters.values()
@@ -75,6 +79,7 @@ def contents_of(modules: list[nn.Module]) -> tuple[list[nn.Module], list[Tensor]
 
 
 def has_forward_hooks(modules: list[nn.Module]) -> bool:
+    """Torch can register hooks, but not list them."""
     return any(module._forward_hooks for module in modules)
 
 
@@ -155,6 +160,7 @@ FUSED_ATTENTION = [
 
 
 def default_store() -> Any:
+    """The store of the default group. A second one would need a port that every rank can reach."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -219,15 +225,18 @@ def may_wait_for_peers(thread: int, in_training: bool) -> bool:
 
 # --- Autograd ---
 
-# Class names of nodes. For each batch norm, the name under which it keeps its epsilon.
+# The class names of the nodes whose higher derivatives are wrong or missing. `ops/_written_out.py` links to the causes.
+# For each batch norm, the name under which it keeps its epsilon.
 BATCH_NORM_NODES = {
     "NativeBatchNormBackward0": "eps",
     "CudnnBatchNormBackward0": "epsilon",
     "MiopenBatchNormBackward0": "epsilon",
 }
-LAYER_NORM_NODE, LAYER_NORM_BACKWARD_NODE = "NativeLayerNormBackward0", "NativeLayerNormBackwardBackward0"
+LAYER_NORM_NODE = "NativeLayerNormBackward0"
+LAYER_NORM_BACKWARD_NODE = "NativeLayerNormBackwardBackward0"
 CPU_ATTENTION_NODE = "ScaledDotProductFlashAttentionForCpuBackward0"
-CDIST_NODE, PDIST_NODE = "CdistBackward0", "PdistBackward0"
+CDIST_NODE = "CdistBackward0"
+PDIST_NODE = "PdistBackward0"
 LOGADDEXP_NODE = "LogaddexpBackward0"
 COMPILED_NODE = "CompiledFunctionBackward"
 
@@ -249,7 +258,10 @@ class BackwardPass(NamedTuple):
 
 @contextmanager
 def around_backward(wrapper: Callable[[Callable[[], Any], BackwardPass], Any]) -> Iterator[None]:
-    """Call ``wrapper(run, backward_pass)`` in place of each backward pass, in all threads."""
+    """Call ``wrapper(run, backward_pass)`` in place of each backward pass, in all threads.
+
+    Programs import ``grad`` and ``backward`` by name, so the patch is on the one function that both end in.
+    """
     stock = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = _wrapped_backward(stock, wrapper)
     try:
@@ -311,6 +323,7 @@ def is_batched(tensor: Tensor | None) -> bool:
 
 
 def is_in_backward() -> bool:
+    """Whether a backward pass has called us, as from a hook or to recompute a checkpoint."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -333,6 +346,7 @@ def hooks_of(tensor: Tensor) -> dict[int, Any]:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
+    """Run ``callback`` when the running backward pass ends. DDP finishes its own work in the same way."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -395,10 +409,12 @@ class ThreadState(NamedTuple):
 
 
 def without_function_modes() -> Any:
+    """For our own operations, which the user's modes and subclasses must not see."""
     return torch._C.DisableTorchFunction()
 
 
 def without_dispatch_modes() -> Any:
+    """For our own operations inside a recording, which must not be recorded."""
     return torch._C._DisableTorchDispatch()
 
 
@@ -445,6 +461,7 @@ def data_less_plain_tensor(
 
 
 def has_no_data(tensor: Tensor) -> bool:
+    """Whether it comes from ``data_less_plain_tensor``, which its type does not show."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
@@ -469,7 +486,9 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         _python_dispatch._pop_mode()
 
 
-class Operation(NamedTuple):
+class OperationInfo(NamedTuple):
+    """What the schema of an ATen operation says about it."""
+
     name: str
     is_view: bool
     is_pointwise: bool
@@ -481,7 +500,7 @@ class Operation(NamedTuple):
 
 
 @cache
-def describe(func: Any) -> Operation:
+def describe(func: Any) -> OperationInfo:
     name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
     arguments = enumerate(func._schema.arguments)
     written = tuple(
@@ -494,11 +513,12 @@ def describe(func: Any) -> Operation:
         name = name[:-1]
         functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
     is_pointwise = functional is not None and torch.Tag.pointwise in functional.tags
-    return Operation(
+    return OperationInfo(
         name, func.is_view, is_pointwise, torch.Tag.nondeterministic_seeded in func.tags, written, functional
     )
 
 
+# The identity of a storage. Its address would not do, since that is null for all tensors without data.
 key_of: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 
 

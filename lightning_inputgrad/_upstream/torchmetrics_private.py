@@ -1,4 +1,8 @@
-"""Private parts of torchmetrics."""
+"""Private parts of torchmetrics, which has no public way to list a metric's states or to replace their sync.
+
+Its ``dist_sync_fn`` sees one tensor at a time, which is too late for lists of unequal length:
+https://github.com/Lightning-AI/torchmetrics/issues/2463.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,16 +14,19 @@ from torchmetrics import Metric
 SYNC_STATES = "_sync_dist"
 
 
-class State(NamedTuple):
+class MetricState(NamedTuple):
     name: str
     value: Any
     default: Any
     reduction: Callable[..., Any] | None
 
 
-def states_of(metric: Metric) -> list[State]:
+def states_of(metric: Metric) -> list[MetricState]:
     reductions: Any = metric._reductions
-    return [State(name, getattr(metric, name), default, reductions[name]) for name, default in metric._defaults.items()]
+    return [
+        MetricState(name, getattr(metric, name), default, reductions[name])
+        for name, default in metric._defaults.items()
+    ]
 
 
 def tensor_attributes(metric: Metric) -> tuple[str, ...]:

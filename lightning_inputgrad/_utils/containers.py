@@ -1,4 +1,4 @@
-"""Finding and replacing tensors in whatever holds them, without changing the holder."""
+"""Finds and replaces tensors in batches and outputs of any form. The object that was given is never changed."""
 
 import copy
 import inspect
@@ -40,7 +40,8 @@ class Recent:
 
 def walk(data: Any, with_atoms: bool = False) -> Iterator[tuple[Any, Any]]:
     """Each ``(holder, item)`` in nested containers and objects, depth first. No object is opened twice."""
-    opened, pending = set(), [(None, data)]
+    opened = set()
+    pending = [(None, data)]
     while pending:
         yield (link := pending.pop())
         item = link[1]
@@ -77,13 +78,16 @@ def copy_with(original: Any, **attributes: object) -> Any:
     return duplicate
 
 
-def detached(tensor: Tensor, copy: bool = False) -> Tensor:
-    result = tensor.detach().clone() if copy else tensor.detach()
+def detached(tensor: Tensor, copy: bool = False, device: str | None = None) -> Tensor:
+    """Ask for a ``copy`` before pickling, because a pickled view takes its whole storage along."""
+    result = tensor.detach().to(device, copy=True) if copy else tensor.detach()
     vars(result).update(vars(tensor))  # labels and units that a subclass or the user attached
     return result
 
 
 class _Mapping:
+    """Does the work of ``map_tensors``. An object that occurs twice gets one replacement, so cycles survive."""
+
     def __init__(self, data: Any, function: Callable[[Tensor], Tensor]) -> None:
         self._function = function
         # The originals are kept, so that no id is used twice.
@@ -121,7 +125,8 @@ class _Mapping:
             # What the walk has not met was made by a `__copy__`, so it is a copy already.
             new = _shallow_copy(old) if is_known else old
             self._unfilled.append(new)
-        self._originals[key], self._new[key] = old, new
+        self._originals[key] = old
+        self._new[key] = new
         return new
 
     def _fill(self, holder: Any) -> None:

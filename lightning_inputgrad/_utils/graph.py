@@ -1,4 +1,4 @@
-"""Reading and extending autograd graphs."""
+"""Walks autograd graphs, wraps backward passes, and adds nodes that visit parameters or refuse a derivative."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -106,7 +106,8 @@ def nodes_leading_to(inputs: Iterable[Tensor], nodes: Iterable[Any]) -> set[Any]
     for node in nodes:
         for child, _ in node.next_functions:
             parents[child].append(node)
-    found, pending = set(), [get_gradient_edge(input).node for input in inputs]
+    found = set()
+    pending = [get_gradient_edge(input).node for input in inputs]
     while pending:
         new = parents.pop(pending.pop(), [])
         found.update(new)
@@ -145,7 +146,7 @@ def _restore_hook(hooks: dict, key: int, hook: Callable) -> None:
         hooks[key] = hook
 
 
-class _Tie(torch.autograd.Function):
+class _AttachParameters(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -162,7 +163,9 @@ def _copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple([tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors])
 
 
-def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Sequence[Any] = ()) -> tuple[Tensor, ...]:
+def attach_unused_parameters(
+    derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Sequence[Any] = ()
+) -> tuple[Tensor, ...]:
     """Copies of the ``derivatives`` that are linked to the ``leaves`` of a value, but send them no gradient.
 
     DDP then hears from the parameters that only the value uses, such as the last bias. The nodes in between are left
@@ -170,7 +173,7 @@ def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Seque
     """
     has_ranks = dist.is_available() and dist.is_initialized()
     if has_ranks or not all(derivative.requires_grad for derivative in derivatives):
-        results = _Tie.apply(len(derivatives), *derivatives, *leaves)
+        results = _AttachParameters.apply(len(derivatives), *derivatives, *leaves)
     else:
         results = _copies(derivatives)
     for result in results:
@@ -180,7 +183,7 @@ def tied(derivatives: Sequence[Tensor], leaves: Iterable[Tensor], related: Seque
 
 
 def is_related(node: Any, nodes: Iterable[Any]) -> bool:
-    """Whether ``node`` is among ``nodes``, or lay behind a value whose derivative one of them has tied."""
+    """Whether ``node`` is among ``nodes``, or lay behind a value whose derivative one of them has attached."""
     return any(other is node or is_related(node, _metadata(other).get(_RELATED, ())) for other in nodes)
 
 

@@ -1,4 +1,8 @@
-"""Temporary changes to objects, classes and exceptions, where upstream offers no hook."""
+"""Changes that last for one ``with`` block, where torch or Lightning offers no hook.
+
+``overridden`` and ``patched`` give a class or an object an attribute of its own. ``replaced`` assigns a value in the
+ordinary way, ``switched`` sets flags through their functions, and ``SharedSetting`` lets threads share any of those.
+"""
 
 import sys
 import threading
@@ -41,35 +45,32 @@ class Patch(partial):
 
 
 @contextmanager
-def patched(owner: object, name: str, *wrappers: Callable[..., Any]) -> Iterator[None]:
-    """Route ``owner.name(...)`` through ``wrappers`` inside the block."""
-    attributes = vars(owner)
-    previous = attributes.get(name)
-    attributes[name] = Patch.of(owner, name, *wrappers)
-    try:
-        yield
-    finally:
-        if previous is None:
-            del attributes[name]
-        else:
-            attributes[name] = previous
-
-
-@contextmanager
-def overridden(*changes: tuple[type, str, object]) -> Iterator[None]:
-    """Give classes other attributes inside the block, in place of their own or inherited ones."""
+def overridden(*changes: tuple[object, str, object]) -> Iterator[None]:
+    """Give each class or object an attribute of its own inside the block. What it inherits shows again afterwards."""
     previous = []
     try:
-        for kind, name, value in changes:
-            previous.append((kind, name, kind.__dict__.get(name)))
-            setattr(kind, name, value)
+        for owner, name, value in changes:
+            previous.append((owner, name, vars(owner).get(name)))
+            _set_own_attribute(owner, name, value)
         yield
     finally:
-        for kind, name, value in reversed(previous):
-            if value is None:
-                delattr(kind, name)
-            else:
-                setattr(kind, name, value)
+        for owner, name, value in reversed(previous):
+            _set_own_attribute(owner, name, value)
+
+
+def _set_own_attribute(owner: object, name: str, value: object) -> None:
+    """``None`` removes it. An object's ``__setattr__`` is passed over, because Fabric's wrapper redirects that."""
+    if isinstance(owner, type):
+        delattr(owner, name) if value is None else setattr(owner, name, value)
+    elif value is None:
+        del vars(owner)[name]
+    else:
+        vars(owner)[name] = value
+
+
+def patched(owner: object, name: str, *wrappers: Callable[..., Any]) -> AbstractContextManager:
+    """Route ``owner.name(...)`` through ``wrappers`` inside the block."""
+    return overridden((owner, name, Patch.of(owner, name, *wrappers)))
 
 
 class switched:

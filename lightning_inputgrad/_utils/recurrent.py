@@ -1,4 +1,7 @@
-"""Keeping recurrent layers off cuDNN, which has no backward pass in eval mode and no second derivative."""
+"""Keeps recurrent layers off cuDNN, which has no second derivative, and no backward pass in eval mode.
+
+See https://github.com/pytorch/pytorch/issues/5878.
+"""
 
 from functools import partial
 from typing import Any

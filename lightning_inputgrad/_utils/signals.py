@@ -1,4 +1,4 @@
-"""Living with signals, which can arrive between any two lines."""
+"""Keeps Ctrl-C and a scheduler's signals, which can arrive between any two lines, from leaving a change half made."""
 
 import _signal  # type: ignore[import-not-found]
 import inspect

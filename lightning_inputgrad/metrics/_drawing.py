@@ -24,9 +24,11 @@ def draw_residuals(
 ) -> Any:
     """``points`` and ``worst`` are ``(N, D)``. The ``sizes`` are the magnitudes of their residuals."""
     axes = new_figure().subplots() if axes is None else axes
-    is_finite, is_worst_finite = np.isfinite(sizes), np.isfinite(worst_sizes)
+    is_finite = np.isfinite(sizes)
+    is_worst_finite = np.isfinite(worst_sizes)
     order = np.argsort(sizes[is_finite])  # the largest on top
-    points, sizes = points[is_finite][order], sizes[is_finite][order]
+    points = points[is_finite][order]
+    sizes = sizes[is_finite][order]
     largest = max(sizes.max(initial=0), worst_sizes[is_worst_finite].max(initial=0)) or 1
     smallest = min(max(sizes.min(initial=largest), largest / _RANGE_OF_COLOURS), largest / 10)
     varying = [column for column, entries in enumerate(np.concatenate([points, worst]).T) if len(set(entries)) > 1]
@@ -56,7 +58,8 @@ def draw_residuals(
 def draw_parity(preds: np.ndarray, target: np.ndarray, title: str, axes: Any) -> Any:
     axes = new_figure().subplots() if axes is None else axes
     is_finite = np.isfinite(preds) & np.isfinite(target)
-    preds, target = preds[is_finite], target[is_finite]
+    preds = preds[is_finite]
+    target = target[is_finite]
     ends = [min(preds.min(), target.min()), max(preds.max(), target.max())] if len(preds) else [0, 1]
     axes.plot(ends, ends, color="0.6", linewidth=1, zorder=0)
     axes.scatter(target, preds, _dot_size(preds), alpha=0.6, **_DOTS)

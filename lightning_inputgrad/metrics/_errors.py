@@ -118,7 +118,8 @@ class ResidualNorm(Float64Metric):
 
     def update(self, residual: Tensor) -> None:
         if residual.numel():
-            total, magnitudes = getattr(self, self._total), magnitudes_of(residual)
+            total = getattr(self, self._total)
+            magnitudes = magnitudes_of(residual)
             total = total.maximum(magnitudes.max()) if math.isinf(self.p) else total + magnitudes.pow(self.p).sum()
             setattr(self, self._total, total)
             self.count = self.count + residual.numel()

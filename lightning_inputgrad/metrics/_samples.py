@@ -126,19 +126,22 @@ class ResidualMap(_Sampling):
         if not residual.numel():
             return
         values = magnitudes_of(residual) if residual.is_complex() else widened(residual)
-        columns, values = widened(points).reshape(leading.numel(), -1), values.reshape(leading.numel(), -1)
+        columns = widened(points).reshape(leading.numel(), -1)
+        values = values.reshape(leading.numel(), -1)
         shapes = columns.shape[1], values.shape[1]
         if self.names is not None and len(self.names) != shapes[0]:
             raise ValueError(f"Expected one of the `names` for each of {shapes[0]} columns, but got {self.names}.")
         if self._shapes not in (None, shapes):
             raise ValueError(f"Expected {self._shapes} columns of `points` and `residual` as before, but got {shapes}.")
-        self._shapes, self.components = shapes, self.components.new_full((), values.shape[1])
+        self._shapes = shapes
+        self.components = self.components.new_full((), values.shape[1])
         self._add(torch.cat([columns, values], 1))
 
     def compute(self) -> dict[str, Tensor]:
         """The worst ``points`` and their ``residual``: those that are not finite, and then the largest."""
         rows = self._all_rows(least_width=2)
-        (points, residual), (sample, values) = self._split(rows[self._by_size(rows)]), self._split(rows[: self.keep])
+        points, residual = self._split(rows[self._by_size(rows)])
+        sample, values = self._split(rows[: self.keep])
         self._drawn = sample, _lengths(values), points, _lengths(residual)
         return {"points": points, "residual": residual.squeeze(1)}
 

@@ -1,4 +1,4 @@
-"""Checks of what the operators are given."""
+"""Checks and parses what the operators are given. Each error names the argument, and says what to pass instead."""
 
 import operator
 from collections.abc import Iterable, Sequence

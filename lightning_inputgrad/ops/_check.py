@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import Indices, Names, check_function, parse_wanted_or_order
 from lightning_inputgrad.ops._dispatch import Function
-from lightning_inputgrad.ops._forward.streams import closure
+from lightning_inputgrad.ops._forward.coefficients import closure
 from lightning_inputgrad.ops._points import Inputs, Points
 from lightning_inputgrad.ops._probe import Probe
 from lightning_inputgrad.ops._protocol import Index
@@ -21,7 +21,9 @@ from lightning_inputgrad.ops._surroundings import MATH_ATTENTION, UNCOMPILED, pu
 from lightning_inputgrad.ops._unchanged import Unchanged
 
 # These keep a check near a second.
-_POINTS_SCANNED, _POINTS_DIFFERENCED, _MOST_DERIVATIVES = 8192, 256, 32
+_POINTS_SCANNED = 8192
+_POINTS_DIFFERENCED = 256
+_MOST_DERIVATIVES = 32
 
 _SENTENCES = {
     "mismatch": (

@@ -1,13 +1,17 @@
-"""What each engine would take for a call, estimated from shapes alone."""
+"""What each engine would take for a call, estimated from shapes alone, so that a program repeats bit for bit.
+
+The prices for a CPU are fitted by hand to the timings of ``benchmarks/engines.py`` and ``benchmarks/networks.py``. A
+wrong estimate costs time, and never changes a result.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from lightning_inputgrad.ops import _accelerator_costs
 from lightning_inputgrad.ops._arguments import Indices
+from lightning_inputgrad.ops._forward.coefficients import closure
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.replay import chunks_of
-from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._reverse.autograd import backward_passes
 
 HIGHEST_FORWARD_ORDER = 4
@@ -16,9 +20,9 @@ HIGHEST_FORWARD_ORDER = 4
 class _Prices(NamedTuple):
     """What an engine pays on a CPU, in multiply-adds. ``benchmarks/engines.py`` times the close calls."""
 
-    # For each number that a step writes, in each pass or stream.
+    # For each number that a step writes, in each pass or coefficient.
     entry: float
-    # For each step, whatever its size: once, and in each pass or stream.
+    # For each step, whatever its size: once, and in each pass or coefficient.
     step: float
     step_in_pass: float
     # For each weight of a layer, whatever the number of points: once, and in each pass.
@@ -34,19 +38,23 @@ _TAPE_STEP = 4_200_000
 _LOWERING_STEP = 4_000_000
 # What a replay pays on top for each number whose slopes are not written out.
 _SLOPES_BY_AUTOGRAD = 75
-# What the forward path pays for a call of any size, and for each entry that autograd reads from `taylor`'s table.
-_FORWARD_CALL, _TABLE_ENTRY = 3_000_000, 4_000_000
+# What the forward path pays for a call of any size.
+_FORWARD_CALL = 3_000_000
+# What it pays for each entry that autograd reads from `taylor`'s table.
+_TABLE_ENTRY = 4_000_000
 # The forward path needs far less memory. So from these sizes of autograd's graph on, its work counts more. That is
 # fair to the time too, since a graph of that size is laid into fresh pages in each call.
-_LARGE_GRAPH_BYTES, _LARGE_GRAPH_FACTOR = 2**25, 1.1
-_HUGE_GRAPH_BYTES, _HUGE_GRAPH_FACTOR = 2**28, 1.5
+_LARGE_GRAPH_BYTES = 2**25
+_LARGE_GRAPH_FACTOR = 1.1
+_HUGE_GRAPH_BYTES = 2**28
+_HUGE_GRAPH_FACTOR = 1.5
 
 
 class Cost(NamedTuple):
     """The work of a call, in passes through ``fn``."""
 
     order: int
-    streams: int
+    coeffs: int
     # Autograd runs `fn` once, and then this many passes for each output column, or for all if not `per_output`.
     backward_passes: int
     per_output: bool = True
@@ -68,7 +76,7 @@ def cost_of(indices: Indices) -> Cost:
 
 def cost_of_derivatives(slopes: int, summed: int) -> Cost:
     """That of a Laplacian over ``summed`` directions, with that many ``slopes`` beside it."""
-    return Cost(order=2, streams=slopes + 2, backward_passes=1 + 2 * summed)
+    return Cost(order=2, coeffs=slopes + 2, backward_passes=1 + 2 * summed)
 
 
 class Estimate(NamedTuple):
@@ -94,7 +102,7 @@ class Estimate(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return len(chunks_of(self.program, self.cost.streams, self.points, are_large=self.trains))
+        return len(chunks_of(self.program, self.cost.coeffs, self.points, are_large=self.trains))
 
     def _replay_pays_on_accelerator(self) -> bool:
         program = self.program
@@ -102,7 +110,7 @@ class Estimate(NamedTuple):
         if self.is_fused or 2 * self._graph_bytes > _accelerator_costs.memory_bytes(program.device):
             return True
         replay = _accelerator_costs.replay_seconds(
-            program, self.cost.streams, self.points, self.trains, self.chunks, self.is_followed
+            program, self.cost.coeffs, self.points, self.trains, self.chunks, self.is_followed
         )
         return replay < _accelerator_costs.autograd_seconds(program, self._autograd_passes, self.points, self.trains)
 
@@ -115,8 +123,8 @@ class Estimate(NamedTuple):
         return 1 + self.cost.backward_passes * (self.program.size.outputs if self.cost.per_output else 1)
 
     def _forward_work(self, prices: _Prices, points: int) -> float:
-        table_entries = 0 if self.cost.joins_members else self.cost.streams
-        return _FORWARD_CALL + _TABLE_ENTRY * table_entries + _work(prices, self.program, self.cost.streams, points)
+        table_entries = 0 if self.cost.joins_members else self.cost.coeffs
+        return _FORWARD_CALL + _TABLE_ENTRY * table_entries + _work(prices, self.program, self.cost.coeffs, points)
 
     def _autograd_work(self) -> float:
         work = _work(_AUTOGRAD, self.program, self._autograd_passes, self.points)

@@ -1,7 +1,13 @@
-"""The choice between nested autograd, a replay in torch operations and the compiled kernel.
+"""Chooses the engine for one call of an operator. All engines give the same answer, up to rounding.
 
-All give the same answer up to rounding. The choice depends on shapes and on counts of calls alone, so that a program
-repeats bit for bit.
+=========  ==========================================================================================================
+autograd   Nested ``autograd.grad`` calls. It takes any function.
+replay     ``fn`` is recorded, and its derivatives are carried forward through the recording in torch operations.
+kernel     The same recording, run by compiled C++ on a CPU. It serves loops, since compiling takes some seconds.
+=========  ==========================================================================================================
+
+The last two are the *forward path*. If that raises ``Unsupported`` at any point, the call is left to autograd. The
+choice depends on shapes and on counts of calls alone, so that a program repeats bit for bit.
 """
 
 import logging
@@ -41,7 +47,7 @@ Pass = TypeVar("Pass", bound=ReversePass)
 Function = Callable[..., Any]
 # A function is taken to be in a loop after this many calls. Only then is it worth a wait for the compiler.
 CALLS_BEFORE_LOOP = 2
-# Points times streams. Below this, a single call does not try the tape.
+# Points times coefficients. Below this, a single call does not try the tape.
 LEAST_TAPE_WORK = 6000
 # Each further output costs autograd passes of its own, whose overhead is worth this many points.
 _OVERHEAD_POINTS = 200
@@ -174,7 +180,7 @@ class Call:
     def _is_worth_recording(self) -> bool:
         count = self._points.count
         further_outputs = self.history.outputs - 1 if self._cost.per_output else 0
-        work = (count + further_outputs * (count + _OVERHEAD_POINTS)) * self._cost.streams
+        work = (count + further_outputs * (count + _OVERHEAD_POINTS)) * self._cost.coeffs
         return self._is_loop or work >= LEAST_TAPE_WORK
 
     def _obstacle(self, x: Tensor) -> str:

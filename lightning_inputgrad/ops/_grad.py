@@ -9,11 +9,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import (
+    attach_unused_parameters,
     is_recording,
     is_related,
     leaves_behind,
     nodes_behind,
-    tied,
     without_autocast,
 )
 from lightning_inputgrad.ops._arguments import check_flags, check_floating
@@ -88,7 +88,8 @@ def _real_grad(y: Tensor, inputs: list, create_graph: bool) -> tuple[Tensor, ...
             gradients = torch.autograd.grad(
                 y, inputs, torch.ones_like(y), retain_graph=True, create_graph=create_graph, allow_unused=True
             )
-    results, leaves = [], list(leaves_behind(y)) if create_graph else []
+    results = []
+    leaves = list(leaves_behind(y)) if create_graph else []
     for x, gradient in zip(inputs, gradients, strict=True):
         if gradient is None and not is_related(get_gradient_edge(x).node, nodes):
             raise RuntimeError(
@@ -97,5 +98,5 @@ def _real_grad(y: Tensor, inputs: list, create_graph: bool) -> tuple[Tensor, ...
                 "`detach()` and `torch.no_grad()` between the two also cut the graph."
             )
         gradient = torch.zeros_like(x) if gradient is None else gradient
-        results.append(tied([gradient], leaves, nodes)[0] if create_graph else gradient.detach())
+        results.append(attach_unused_parameters([gradient], leaves, nodes)[0] if create_graph else gradient.detach())
     return tuple(results)

@@ -1,4 +1,7 @@
-"""What earlier calls have shown of a function, so that a loop seldom checks it and does not record it in vain."""
+"""Remembers what earlier calls have shown of a function, so that a loop seldom checks or records it.
+
+Everything here has a bound, and goes away with the module or the code that it belongs to.
+"""
 
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -88,6 +91,8 @@ class Scripts:
 
 @dataclass
 class History:
+    """What is known of one function on one layout of points. It decides speed and the rate of checks, and no result."""
+
     calls: int = 0
     outputs: int = 1
     scripts: Scripts = field(default_factory=Scripts)

@@ -15,7 +15,7 @@ from lightning_inputgrad.ops._protocol import Directions, Engine, Shape
 from lightning_inputgrad.ops._reverse.structures import StructurePass, checked_batch, energies
 from lightning_inputgrad.ops._surroundings import public_operator, refuse_capture
 
-# The streams of a Hessian grow as the square of this.
+# The coefficients of a Hessian grow as the square of this.
 _MOST_FORWARD_HESSIAN_COLUMNS = 4
 
 
@@ -228,7 +228,8 @@ def hessian(
         return _block_hessians(fn, x, batch, create_graph)
     points = Points(x, point_dims)
     columns = parse_dims(dims, points.width)
-    width, axes = len(columns), 2 * (points.point_shape if dims is None else (len(columns),))
+    width = len(columns)
+    axes = 2 * (points.point_shape if dims is None else (len(columns),))
     obstacle = "A Hessian of many columns has too many entries" if width > _MOST_FORWARD_HESSIAN_COLUMNS else None
     cost = Cost(2, (width + 1) * (width + 2) // 2, 1 + 2 * width, obstacle=obstacle)
     return run(fn, points, lambda engine: _shaped(points, engine.hessian(columns), axes), cost, create_graph, fused)

@@ -1,4 +1,4 @@
-"""Between the shapes that users write and the matrices that the engines take: ``(N, D)`` in, and ``(N, C)`` out."""
+"""Converts between the shapes that users write and the matrices that the engines take, ``(N, D)`` and ``(N, C)``."""
 
 import copy
 import math
@@ -16,7 +16,8 @@ from lightning_inputgrad.ops._protocol import Shape
 Inputs = Tensor | Sequence[Tensor]
 
 # The forward engine cuts its chunks along one leading axis. The first one serves if they can be this fine.
-_FEWEST_ROWS, _MOST_POINTS_IN_A_ROW = 16, 2048
+_FEWEST_ROWS = 16
+_MOST_POINTS_IN_A_ROW = 2048
 
 
 class Points:
@@ -40,7 +41,8 @@ class Points:
         self._check_kinds(point_dims)
         shapes = tuple([tensor.shape for tensor in self.tensors])
         self.leading, self.input_shapes, self.widths, self.point_shape = _layout_of(shapes, point_dims, self.is_tuple)
-        self.count, self.width = math.prod(self.leading), sum(self.widths)
+        self.count = math.prod(self.leading)
+        self.width = sum(self.widths)
         self.axis = _axis_of_rows(self.leading)
         self.rows = self.leading[self.axis] if self.leading else 1
         self.output_shapes: list[Shape] = []
@@ -51,15 +53,19 @@ class Points:
         if all(is_chosen):
             return self
         points = copy.copy(self)
-        points.tensors, points.widths = list(compress(self.tensors, is_chosen)), tuple(compress(self.widths, is_chosen))
-        points.input_shapes, points.width = tuple(compress(self.input_shapes, is_chosen)), sum(points.widths)
+        points.tensors = list(compress(self.tensors, is_chosen))
+        points.widths = tuple(compress(self.widths, is_chosen))
+        points.input_shapes = tuple(compress(self.input_shapes, is_chosen))
+        points.width = sum(points.widths)
         return points
 
     def like(self, tensors: list[Tensor]) -> "Points":
         """Fewer or more rows of the same kind."""
         points = copy.copy(self)
-        points.tensors, points.leading = tensors, tuple(tensors[0].shape[: len(self.leading)])
-        points.count, points.rows = math.prod(points.leading), points.leading[self.axis]
+        points.tensors = tensors
+        points.leading = tuple(tensors[0].shape[: len(self.leading)])
+        points.count = math.prod(points.leading)
+        points.rows = points.leading[self.axis]
         return points
 
     def matrix(self, tensors: Sequence[Tensor]) -> Tensor:

@@ -15,8 +15,8 @@ from lightning_inputgrad.ops._dispatch import Function
 from lightning_inputgrad.ops._points import Points
 from lightning_inputgrad.ops._protocol import Index
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
+from lightning_inputgrad.ops._reverse.coupling import couples_points, halves, uneven_weights
 from lightning_inputgrad.ops._reverse.differences import STEPS, disagreeing, precision_of
-from lightning_inputgrad.ops._reverse.inspection import couples_points, halves, uneven_weights
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 from lightning_inputgrad.ops._unchanged import Unchanged
 

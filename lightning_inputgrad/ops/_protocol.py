@@ -1,4 +1,4 @@
-"""What both engines offer to the operators."""
+"""What each engine offers to the operators, and the errors with which the forward path hands a call to autograd."""
 
 from collections.abc import Sequence
 from typing import Protocol

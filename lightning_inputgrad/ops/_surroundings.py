@@ -1,4 +1,4 @@
-"""The state of torch in which an operator runs ``fn``, and its repair after a Ctrl-C."""
+"""Sets up the state of torch in which an operator runs ``fn``, and repairs it after a Ctrl-C."""
 
 import threading
 import traceback
@@ -15,8 +15,10 @@ from lightning_inputgrad.ops._forward.recorder import running
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
 
-# Neither compiled code nor fused attention has a second derivative. Torch has stances from 2.6 on.
+# Compiled code has no second derivative: https://github.com/pytorch/pytorch/issues/91469. Torch has stances from 2.6
+# on.
 UNCOMPILED = SharedSetting(partial(getattr(torch.compiler, "set_stance", nullcontext), "force_eager"))
+# Nor has fused attention: https://github.com/pytorch/pytorch/issues/116350.
 _MATH = torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp
 _FUSED_OFF = [(switch, False) for switch in torch_private.FUSED_ATTENTION]
 MATH_ATTENTION = SharedSetting(partial(switched, (_MATH, True), *_FUSED_OFF))

@@ -21,10 +21,10 @@ from lightning_inputgrad._utils.graph import is_recording
 from lightning_inputgrad.ops._arguments import Indices, Names, parse_wanted_or_order
 from lightning_inputgrad.ops._costs import HIGHEST_FORWARD_ORDER, Cost, cost_of
 from lightning_inputgrad.ops._dispatch import Call, Function
+from lightning_inputgrad.ops._forward.coefficients import closure
 from lightning_inputgrad.ops._forward.engine import ForwardPass
 from lightning_inputgrad.ops._forward.recorder import PLAIN_TYPES
 from lightning_inputgrad.ops._forward.replay import reads_values_for_free
-from lightning_inputgrad.ops._forward.streams import closure
 from lightning_inputgrad.ops._points import Inputs, Points, column_ranges
 from lightning_inputgrad.ops._protocol import Index, Unsupported
 from lightning_inputgrad.ops._surroundings import public_operator
@@ -117,7 +117,7 @@ def _plan(
     if len(completed) > _MOST_ENTRIES:
         return too_many
     indices = closure(tuple(sorted(completed)))
-    return indices, cost_of(named)._replace(streams=len(indices), joins_members=False)
+    return indices, cost_of(named)._replace(coeffs=len(indices), joins_members=False)
 
 
 def _without_subclass(tensor: Tensor) -> Tensor:
@@ -131,7 +131,8 @@ class _Members:
     """``fn`` as a function of its marked arguments, which returns a list of the tensors that it has computed."""
 
     def __init__(self, fn: Function, tensors: list[Tensor]) -> None:
-        self.fn, self.tensors = fn, tensors
+        self.fn = fn
+        self.tensors = tensors
         self._constants = [None if tensor.requires_grad else _without_subclass(tensor) for tensor in tensors]
 
     def __call__(self, *marked: Tensor) -> list[Tensor]:
@@ -205,7 +206,7 @@ class _Table:
     def entry(self, index: Index) -> Tensor:
         if not torch.is_grad_enabled():
             return self.entries[index]
-        return _Entry.apply(self, index, self.entries[index], *self.copies)
+        return _TableLookup.apply(self, index, self.entries[index], *self.copies)
 
     def gradients(self, index: Index, gradient: Tensor) -> list[Tensor | None] | None:
         """Those of the inputs, or ``None`` if the table cannot answer the backward pass that is running."""
@@ -243,11 +244,12 @@ def _row_products(gradient: Tensor, derivative: Tensor) -> Tensor:
     return terms if terms.shape[1] == 1 else terms.sum(1, keepdim=True)
 
 
-class _Entry(torch.autograd.Function):
+class _TableLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: _Table, index: Index, entry: Tensor, *copies: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.table, ctx.index = table, index
+        ctx.table = table
+        ctx.index = index
         return entry.detach() if index else entry.clone()  # the caller may write to the value
 
     @staticmethod

@@ -1,7 +1,8 @@
 """Torch's fused kernels, written in operations that have right derivatives of any order.
 
 The fused normalisations treat their saved statistics as constants from the third derivative on, and so in the parameter
-gradient of a Laplacian.
+gradient of a Laplacian: https://github.com/pytorch/pytorch/issues/175754 for layer norm, and
+https://github.com/pytorch/pytorch/issues/186256 for batch norm.
 """
 
 import math

@@ -70,7 +70,8 @@ def recv(src: int, group: "dist.ProcessGroup | None" = None) -> Tensor:
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mailbox: Mailbox, peer: Peer) -> Tensor:
-        ctx.pending, ctx.turn = [(tensor, mailbox, peer)], next(_turns)
+        ctx.pending = [(tensor, mailbox, peer)]
+        ctx.turn = next(_turns)
         return tensor.real.new_zeros(())
 
     @staticmethod
@@ -94,7 +95,9 @@ class _Recv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor], peer: Peer, header: Header) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.peer, ctx.header, ctx.turn = peer, header, next(_turns)
+        ctx.peer = peer
+        ctx.header = header
+        ctx.turn = next(_turns)
         _unanswered[ctx.turn] = ctx
         # Once the graph is gone no gradient can come, and the sender must not wait for one.
         ctx.unanswered = weakref.finalize(ctx, _answer_unused, peer, header)
@@ -121,7 +124,8 @@ def _refuse_deadlock(turn: int, mailbox: Mailbox) -> None:
 
     idle_seconds = 0.0
     while not mailbox.has_reply and holds_up_a_gradient():
-        start, used = time.monotonic(), time.process_time()
+        start = time.monotonic()
+        used = time.process_time()
         time.sleep(_POLL_SECONDS)
         # Another queue that is still at work may yet send that gradient.
         if time.process_time() - used < (time.monotonic() - start) / 2:

@@ -48,12 +48,13 @@ def process_map(fn: Callable[[Tensor], T], tensors: Iterable[Tensor], executor: 
     if isinstance(executor, ThreadPoolExecutor):
         return list(executor.map(partial(_call_in_thread, fn, grad_enabled), items))
 
-    snapshot, seeds = _pickled(fn), torch.randint(2**32, (len(items),), device="cpu").tolist()
+    snapshot = _pickled(fn)
+    seeds = torch.randint(2**32, (len(items),), device="cpu").tolist()
     tasks = [
         _worker.Task(snapshot, _worker.pack(item), seed, grad_enabled, torch.get_default_dtype())
         for item, seed in zip(items, seeds, strict=True)
     ]
-    batch = _Batch(executor, tasks)
+    batch = _MappedCall(executor, tasks)
     outputs = list(map(pickle.loads, batch.results))
     leaves = list(map(_worker.differentiable, outputs))
     linked = _Map.apply(batch, leaves, *items, *_worker.trainable_parameters(fn)) if any(leaves) else ()
@@ -76,11 +77,12 @@ def _pickled(fn: object) -> bytes:
         ) from error
 
 
-class _Batch:
+class _MappedCall:
     """The items of one call, as they were in the forward pass."""
 
     def __init__(self, executor: Executor, tasks: list[_worker.Task]) -> None:
-        self._executor, self._tasks = executor, tasks
+        self._executor = executor
+        self._tasks = tasks
         self.results = list(executor.map(_worker.forward, tasks))
 
     def gradients(self, cotangents: list[list[Tensor | None]], parameters: int) -> list[Tensor | None]:
@@ -103,9 +105,11 @@ class _Map(torch.autograd.Function):
     """One node for all items, because autograd runs the nodes of a CPU graph one after another."""
 
     @staticmethod
-    def forward(ctx: Any, batch: _Batch, leaves: list[list[Tensor]], *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, batch: _MappedCall, leaves: list[list[Tensor]], *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.batch, ctx.counts, ctx.sources = batch, list(map(len, leaves)), sources
+        ctx.batch = batch
+        ctx.counts = list(map(len, leaves))
+        ctx.sources = sources
         return tuple(leaf.detach().clone() for leaf in chain(*leaves))
 
     @staticmethod

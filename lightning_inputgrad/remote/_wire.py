@@ -63,7 +63,8 @@ class Mailbox:
     """Listens for a reply from before the tensor leaves, so that the receiver never waits to deliver it."""
 
     def __init__(self, peer: Peer, header: Header) -> None:
-        self._header, self._buffer = header, header.buffer()
+        self._header = header
+        self._buffer = header.buffer()
         self._work: Any = dist.irecv(self._buffer, peer.rank, peer.group, header.reply_tag or 0)
         _listening.add(self)
 
@@ -72,7 +73,8 @@ class Mailbox:
         return bool(self._buffer[-1] != Reply.PENDING)
 
     def collect(self) -> tuple[Reply, Tensor]:
-        work, self._work = self._work, None
+        work = self._work
+        self._work = None
         if work is not None:  # a second wait would be for a second message
             work.wait()
         _listening.discard(self)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_inputgrad._utils.containers import map_tensors, tensors_in
+from lightning_inputgrad._utils.containers import detached, map_tensors, tensors_in
 from lightning_inputgrad._utils.graph import leaves_behind
 from lightning_inputgrad._utils.seeding import seeded
 
@@ -28,8 +28,8 @@ class Task(NamedTuple):
 
 
 def pack(data: Any) -> bytes:
-    """Pickle ``data`` with each tensor as a leaf. They are cloned, because a view takes its whole storage along."""
-    return pickle.dumps(map_tensors(data, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)))
+    """Pickle ``data`` with each tensor as a leaf."""
+    return pickle.dumps(map_tensors(data, lambda part: detached(part, copy=True).requires_grad_(part.requires_grad)))
 
 
 def trainable_parameters(fn: object) -> list[Tensor]:

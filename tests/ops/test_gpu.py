@@ -154,7 +154,7 @@ def test_check_and_block_hessians():
 
 @on_engines("shipped")
 @pytest.mark.parametrize(
-    ("wanted", "width", "count", "engine"),
+    ("wanted", "width", "count", "expected"),
     [
         (["", "t", "x", "xx"], 20, 1000, "autograd"),
         (["", "t", "x", "xx"], 20, 40_000, "autograd"),
@@ -162,9 +162,9 @@ def test_check_and_block_hessians():
         (["xx", "yy", "tt"], 20, 1000, "replay"),
     ],
 )
-def test_the_engine_follows_the_launches_until_the_card_is_the_limit(wanted, width, count, engine):
+def test_the_engine_follows_the_launches_until_the_card_is_the_limit(wanted, width, count, expected):
     net = network(3, width).cuda()
-    assert ops.explain(net, torch.rand(count, 3, device="cuda"), wanted, "xyt").engine == engine
+    assert ops.explain(net, torch.rand(count, 3, device="cuda"), wanted, "xyt").engine == expected
 
 
 @pytest.mark.gpu(only="simulated")

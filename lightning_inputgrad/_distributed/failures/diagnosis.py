@@ -1,4 +1,4 @@
-"""Telling from the ranks' heartbeats what is wrong with a job, and putting it in words."""
+"""Tells from the ranks' heartbeats what is wrong with a job. A slow rank is never taken for a dead one."""
 
 import pickle
 import traceback
@@ -31,7 +31,7 @@ class Failure(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """What a rank answers to a roll call. All numbers only grow."""
+    """What a rank answers to a heartbeat request. All numbers only grow."""
 
     beats: int = 0
     progress: int = 0
@@ -54,8 +54,10 @@ class Diagnosis:
     """Follows all ranks from one that waits, and tells slow ones from stalled, dead and departed ones."""
 
     def __init__(self, rank: int, tick: float, is_gone: Callable[[int], bool]) -> None:
-        self._rank, self._is_gone = rank, is_gone
-        self.clock, self._standstill = Clock(tick), STANDSTILL_TICKS * tick
+        self._rank = rank
+        self._is_gone = is_gone
+        self.clock = Clock(tick)
+        self._standstill = STANDSTILL_TICKS * tick
         self._logged: set[int] = set()
 
     def of_meeting(self, heartbeats: list[Heartbeat], waiting: Heartbeat, limit: float, lag: float) -> Failure | None:
@@ -88,7 +90,8 @@ class Diagnosis:
 
     def of_exit(self, heartbeats: list[Heartbeat], rank: int) -> Failure | None:
         """``rank`` has called ``sys.exit()``. That is fine unless another one goes on past that point, and needs it."""
-        leaving, needy = heartbeats[rank], []
+        leaving = heartbeats[rank]
+        needy = []
         for peer, heartbeat in enumerate(heartbeats):
             has_gone_on = (
                 heartbeat.training_batches > leaving.training_batches

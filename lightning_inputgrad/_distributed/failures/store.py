@@ -27,7 +27,9 @@ SILENCE_SECONDS = 60.0
 BRIEF_TICKS = 12
 
 EMPTY = b"-"
-_VALUES = ("release", "failure", "roll call", "leaving")
+# "release" ends a meeting, "failure" holds the first error, and "leaving" names a rank that has called `sys.exit()`.
+_VALUES = ("release", "failure", "heartbeat request", "leaving")
+# These count ranks: in the meeting, after raising, with a broken group, still alive after raising, and finished.
 _COUNTERS = ("arrivals", "stopped", "broken", "lingering", "done")
 
 
@@ -51,9 +53,11 @@ class Store:
     """
 
     def __init__(self, client: Any, prefix: str, rank: int, world_size: int) -> None:
-        self.rank, self.world_size = rank, world_size
+        self.rank = rank
+        self.world_size = world_size
         self.tick = max(SHORTEST_TICK_SECONDS, world_size / _TICKS_PER_SECOND_OF_ALL_RANKS)
-        self._client, self._prefix = client, prefix
+        self._client = client
+        self._prefix = prefix
         # A client serves one call at a time, and `new_group` waits in that of the process group.
         with suppress(AttributeError, RuntimeError):  # older torch and stores of other packages have no `clone`
             self._client = client.clone()
@@ -154,10 +158,12 @@ class Clock:
     def __init__(self, tick: float) -> None:
         self._longest_gap = 2 * tick
         self._since: dict[object, tuple[object, float]] = {}
-        self._elapsed, self._last_asked = 0.0, time.monotonic()
+        self._elapsed = 0.0
+        self._last_asked = time.monotonic()
 
     def elapsed(self) -> float:
-        previous, self._last_asked = self._last_asked, time.monotonic()
+        previous = self._last_asked
+        self._last_asked = time.monotonic()
         self._elapsed += min(self._last_asked - previous, self._longest_gap)
         return self._elapsed
 

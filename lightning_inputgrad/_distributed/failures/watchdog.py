@@ -1,7 +1,17 @@
-"""Spreading a failure to every rank, and seeing to it that none of them then waits for ever.
+"""A thread on each rank that spreads a failure to all ranks, and frees a main thread that is blocked.
 
-While a job runs well, each rank only reads a few keys in each tick. Once ranks have waited for a while, one of them
-calls the roll: the others answer with a heartbeat, and that one makes the diagnosis for all.
+Say that rank 1 raises in its validation step, while rank 0 is still in a batch:
+
+1. ``Coordinator`` on rank 1 catches the error, and ``report`` writes it to the store's key "failure".
+2. Each watchdog reads that key in every tick, four times a second. That of rank 0 sets its ``failure``.
+3. Rank 0's main thread looks at ``failure`` after each batch and while it waits in ``RankSync.meet``. It raises
+   ``RankSyncError`` with rank 1's message and traceback.
+4. If it is blocked in a raw collective instead, ``_free_main_thread`` makes that collective fail. NCCL allows no such
+   thing, so there the watchdog ends the process once the other ranks have left.
+
+A rank that is killed or frozen reports nothing. So when ranks have waited for a while, one of them becomes the leader
+and requests heartbeats. The others answer with their ``Position``, and ``Diagnosis`` tells who is missing and why.
+While a job runs well, no heartbeat is sent.
 """
 
 import atexit
@@ -42,14 +52,19 @@ from lightning_inputgrad._distributed.failures.store import (
 from lightning_inputgrad._upstream import torch_private
 
 # What the key "release" holds once the finished ranks have stopped waiting for the others.
-FAREWELL = b"farewell"
-# Roll calls begin after the first of these, and the pause between two grows from the second to the third.
-_QUIET_TICKS, _SHORTEST_ROLL_TICKS, _LONGEST_ROLL_TICKS = 3, 2, 20
+PEERS_DONE = b"peers done"
+# A rank that has waited this long begins to request heartbeats.
+_QUIET_TICKS = 3
+# The pause between two requests grows with the wait, within these bounds.
+_SHORTEST_PAUSE_TICKS = 2
+_LONGEST_PAUSE_TICKS = 20
+# After this long without a sign of the ranks that have raised, they have left.
 _ABANDONED_TICKS = 16
-# What hooks, `finally` blocks and exit handlers get on a rank that would block in them for ever.
+# How long hooks, `finally` blocks and exit handlers may take on a rank that could block in them for ever.
 _LAST_TICKS = 32
-# After SIGTERM, the others first end their batch.
+# After SIGTERM, the other ranks first end their batch, which may take this long.
 _SIGTERM_SECONDS = 60.0
+# No rank ever sends with this tag, so a receive with it can only fail.
 _UNUSED_TAG = 0x59FFFFFF
 
 
@@ -62,8 +77,9 @@ class Position:
     backward_passes: int = 0
     calls: int = 0
     meetings: int = 0
-    # The collective that it is in, and in a meeting the seconds for which a missing rank may make no progress.
+    # The collective or the meeting that it is in.
     call: str | None = None
+    # In a meeting, the seconds for which a missing rank may make no progress.
     limit: float | None = None
     in_training_batch: bool = False
     in_evaluation: bool = False
@@ -80,10 +96,15 @@ class Phase(Enum):
 
 
 class Watchdog:
-    """Ticks on the store's thread, so it goes on while the main thread is blocked."""
+    """Ticks on the store's thread, so it goes on while the main thread is blocked.
+
+    Each attribute is written by one thread only, so there are no locks. Once ``failure`` is set, it never changes.
+    """
 
     def __init__(self, store: Store, position: Position) -> None:
-        self._store, self._position, self._main_thread = store, position, threading.get_ident()
+        self._store = store
+        self._position = position
+        self._main_thread = threading.get_ident()
         # Written by the main thread only.
         self.phase = Phase.RUNNING
         self._stopped_ranks = 0
@@ -94,7 +115,8 @@ class Watchdog:
         self.has_closed_connections = self.was_left_behind = False
         self._clock = Clock(store.tick)
         self._beats = self._lingering = 0
-        self._answered, self._own_roll_call = EMPTY, EMPTY
+        self._answered = EMPTY
+        self._own_request = EMPTY
         self._diagnosis: Diagnosis | None = None
         store.start(self._tick)
 
@@ -107,7 +129,8 @@ class Watchdog:
         tick = self._store.tick
         with suppress(StoreLost):  # which must not hide the error itself
             self._store.ask(partial(self._publish, failure))
-        self.phase, self._at_exit = Phase.STOPPED, atexit.register(at_exit)
+        self.phase = Phase.STOPPED
+        self._at_exit = atexit.register(at_exit)
         if (drained := drain()) and wait([drained], STANDSTILL_TICKS * tick).not_done:
             self._stuck_device = drained  # it can join no collective, so it does not count as stopped
             return
@@ -159,6 +182,7 @@ class Watchdog:
             if self.phase is Phase.RUNNING and self.failure is None:
                 self._read_news()
             else:
+                # Ranks that have raised keep counting this key up, which shows the others that they are still there.
                 self._lingering = self._store.count("lingering", 1 if self.phase is Phase.STOPPED else 0)
         except StoreLost as error:
             if not self._position.is_finishing:  # rank 0 may rightly have left by then
@@ -172,40 +196,53 @@ class Watchdog:
             self._end_process(self.failure)
 
     def _read_news(self) -> None:
-        failure, release, roll_call, leaving = self._store.read("failure", "release", "roll call", "leaving")
+        """Learn of a failure, and answer a request for a heartbeat. It takes one request to the store."""
+        failure, release, request, leaving = self._store.read("failure", "release", "heartbeat request", "leaving")
         if failure != EMPTY:
             self._learn(pickle.loads(failure))
             return
-        self.was_left_behind = release == FAREWELL
-        if roll_call not in (EMPTY, self._answered):
-            self._answered = roll_call
+        self.was_left_behind = release == PEERS_DONE
+        if request not in (EMPTY, self._answered):
+            self._answered = request
             self.send_heartbeat(leaving != EMPTY and torch_private.may_wait_for_peers(self._main_thread, False))
+        self._watch_wait(request, leaving)
+
+    def _watch_wait(self, request: bytes, leaving: bytes) -> None:
+        """If the main thread has waited for long, find out why. One rank does that for all."""
         position = self._position
         is_waiting = position.call is not None and (position.limit is not None or not position.in_training_batch)
         waited = self._ticks_unchanged("call", (is_waiting, position.progress))
-        since_roll_call = self._ticks_unchanged("roll call", roll_call)
+        since_request = self._ticks_unchanged("heartbeat request", request)
+        is_leader = request != EMPTY and request == self._own_request
+        has_no_leader = request == EMPTY or since_request > 2 * _LONGEST_PAUSE_TICKS  # it may have died too
         if not is_waiting or waited < _QUIET_TICKS:
-            if roll_call == self._own_roll_call != EMPTY:
-                self._store.write({"roll call": EMPTY})
+            if is_leader:
+                self._store.write({"heartbeat request": EMPTY})
             self._diagnosis = None
-        elif roll_call == self._own_roll_call != EMPTY and self._diagnosis is not None:
-            self._diagnosis.clock.elapsed()
-            longest = min(_LONGEST_ROLL_TICKS, (position.limit or float("inf")) / self._store.tick / 8)
-            if since_roll_call + 1 >= max(_SHORTEST_ROLL_TICKS, min(waited / 4, longest)):
-                self._diagnose(self._diagnosis, leaving, lag=(since_roll_call + 1) * self._store.tick)
-                self._call_the_roll()
-        elif roll_call == EMPTY or since_roll_call > 2 * _LONGEST_ROLL_TICKS:  # its caller may be dead too
+        elif is_leader and self._diagnosis is not None:
+            self._check_heartbeats(self._diagnosis, leaving, waited, since_request + 1)
+        elif has_no_leader:
             self._diagnosis = Diagnosis(self._store.rank, self._store.tick, _is_gone)
-            self._call_the_roll()
+            self._request_heartbeats()
 
-    def _call_the_roll(self) -> None:
-        """Of several ranks that do this at once, the last one keeps the job."""
+    def _check_heartbeats(self, diagnosis: Diagnosis, leaving: bytes, waited: float, since_request: float) -> None:
+        diagnosis.clock.elapsed()  # it counts only the ticks in which it is asked
+        limit_in_ticks = (self._position.limit or float("inf")) / self._store.tick
+        pause = max(_SHORTEST_PAUSE_TICKS, min(waited / 4, limit_in_ticks / 8, _LONGEST_PAUSE_TICKS))
+        if since_request >= pause:
+            self._diagnose(diagnosis, leaving, lag=since_request * self._store.tick)
+            self._request_heartbeats()
+
+    def _request_heartbeats(self) -> None:
+        """Of several ranks that do this at once, the last one becomes the leader."""
         self._beats += 1
-        self._own_roll_call = f"{self._store.rank} {self._beats}".encode()
-        self._store.write({"roll call": self._own_roll_call})
+        self._own_request = f"{self._store.rank} {self._beats}".encode()
+        self._store.write({"heartbeat request": self._own_request})
 
     def _diagnose(self, diagnosis: Diagnosis, leaving: bytes, lag: float) -> None:
-        waiting, limit, is_last = self._heartbeat(), self._position.limit, self._position.in_last_meeting
+        waiting = self._heartbeat()
+        limit = self._position.limit
+        is_last = self._position.in_last_meeting
         heartbeats = read_heartbeats(self._store)
         if leaving == EMPTY:
             failure = diagnosis.of_deadlock(heartbeats, waiting)
@@ -216,7 +253,7 @@ class Watchdog:
         if failure is None or waiting.progress != self._position.progress:  # the wait has ended meanwhile
             return
         if failure.is_stall and is_last:
-            self._store.write({"release": FAREWELL})
+            self._store.write({"release": PEERS_DONE})
         else:
             self._publish(failure)
 
@@ -234,6 +271,7 @@ class Watchdog:
             log.error("[rank: %d] %s", self._store.rank, failure.message)
 
     def _free_main_thread(self, failure: Failure) -> None:
+        """Another rank has failed, and this one has not raised yet. It may be blocked in a collective."""
         is_waiting = torch_private.may_wait_for_peers(self._main_thread, self._position.in_training_batch)
         is_stuck = self._ticks_unchanged("waiting", is_waiting) > STANDSTILL_TICKS and is_waiting
         if is_stuck and not self.has_closed_connections and _has_gloo():

@@ -1,5 +1,6 @@
-"""The forward engine: Taylor-mode differentiation.
+"""The forward path: Taylor-mode differentiation.
 
-``tape`` records a function once as a ``program`` of ``steps``, by the ``rules``. ``replay`` then pushes a jet, which is
-a value with its derivatives, through those steps. ``docs/architecture.md`` works an example.
+A *jet* is a value with its derivatives, which are its *coefficients*. The ``tape`` records a function as a ``program``
+of ``steps``, by the ``rules``. Later calls only check, by a ``script``, that they would record the same. The ``replay``
+or the ``kernel`` then pushes a jet through the steps, and ``engine`` puts the results into autograd's graph.
 """

@@ -27,7 +27,8 @@ class Effects:
         self._has_drawn = False
         self.has_forward_hooks = False
         # A run that fails half way does not reach the line that switches these back.
-        self._grad_mode, self._default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+        self._grad_mode = torch.is_grad_enabled()
+        self._default_dtype = torch.get_default_dtype()
 
     def watch_flags(self, modules: list[nn.Module]) -> None:
         """The modes of the modules, and whether their weights train. Quick enough for every call."""

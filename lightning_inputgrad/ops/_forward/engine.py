@@ -1,4 +1,8 @@
-"""The operators on a recorded program, and their place in autograd's graph."""
+"""Computes the operators from a recorded program, and gives the results their place in autograd's graph.
+
+An operator becomes one or more *jobs* for a back end, which is the replay or the kernel. One autograd node then stands
+for the whole network. It gives the same weights a gradient as nested autograd would, and can be differentiated again.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +17,15 @@ from torch import Tensor
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.graph import leaves_behind, spare_hooks_behind, without_autocast
 from lightning_inputgrad.ops._arguments import check_square
-from lightning_inputgrad.ops._forward import streams
+from lightning_inputgrad.ops._forward import coefficients
 from lightning_inputgrad.ops._forward.program import Program
 from lightning_inputgrad.ops._forward.recorder import Recording
 from lightning_inputgrad.ops._forward.replay import LARGEST_COPY, Backend, Job, Reading, Replay
 from lightning_inputgrad.ops._forward.steps import Flags, Gradients
 from lightning_inputgrad.ops._protocol import Directions, Engine, Index, Singular, columns_of
 
-_VALUE, _LAPLACIAN = Reading(0), Reading(-1)
+_VALUE = Reading(0)
+_LAPLACIAN = Reading(-1)
 
 
 class ForwardPass(Engine):
@@ -33,7 +38,9 @@ class ForwardPass(Engine):
     def __init__(
         self, recording: Recording, x: Tensor, with_graph: bool, backend: Callable[[Job], Backend], block: int
     ) -> None:
-        self.program, self._backend, self._block = recording.program, backend, block
+        self.program = recording.program
+        self._backend = backend
+        self._block = block
         self._inputs = self._sources = [x, *recording.constants]
         self._needs: Flags | None = None
         self._checksums: list[Tensor] = []
@@ -49,11 +56,12 @@ class ForwardPass(Engine):
 
     def derivatives(self, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         columns = [*dims, *sorted(set(range(self._inputs[0].shape[1])) - set(dims))]
-        slopes, laplacians = [], []
+        slopes = []
+        laplacians = []
         for start, directions in self._blocks(columns):
             summed = min(max(len(dims) - start, 0), len(directions))
             readings = (_VALUE, Reading(range(1, 1 + len(directions))), *([_LAPLACIAN] if summed else []))
-            job = Job(streams.directional(len(directions), summed), directions, readings)
+            job = Job(coefficients.directional(len(directions), summed), directions, readings)
             value, slope, *laplacian = self._run(job, len(columns))
             slopes.append(slope)
             laplacians += laplacian
@@ -72,7 +80,7 @@ class ForwardPass(Engine):
         parts: list[Tensor] = []
         for _, directions in self._blocks(dims):
             slopes = Reading(range(1, 1 + len(directions)))
-            parts += self._run(Job(streams.directional(len(directions), 0), directions, (slopes,)), len(dims))
+            parts += self._run(Job(coefficients.directional(len(directions), 0), directions, (slopes,)), len(dims))
         return self._checked(parts[0] if len(parts) == 1 else torch.cat(parts, 2))[0]
 
     def hessian(self, dims: Sequence[int]) -> Tensor:
@@ -91,7 +99,7 @@ class ForwardPass(Engine):
     def _summed(self, along: Directions, reading: Reading) -> Tensor:
         parts: list[Tensor] = []
         for _, directions in self._blocks(along):
-            carried = streams.directional(len(directions), len(directions) if reading is _LAPLACIAN else 0)
+            carried = coefficients.directional(len(directions), len(directions) if reading is _LAPLACIAN else 0)
             parts = [reduce(torch.add, [*parts, *self._run(Job(carried, directions, (reading,)), len(along))])]
         return self._checked(*parts)[0]
 
@@ -109,7 +117,7 @@ class ForwardPass(Engine):
             self._checksums += backend.checksums
             backend.checksums.clear()
             if self._needs is not None:
-                key = job.streams, job.readings, self._needs, self._is_computed
+                key = job.coeffs, job.readings, self._needs, self._is_computed
                 for group in self.program.memo.get(key, partial(_groups, self.program, job, *key[2:])):
                     self._attach(
                         results, kept, _Work(self.program, job, backend, self._needs, group), visits_all_leaves
@@ -118,7 +126,8 @@ class ForwardPass(Engine):
 
     def _attach(self, results: list[Tensor], kept: list[Tensor], work: "_Work", visits_all_leaves: bool) -> None:
         """Give the results of one group their node."""
-        inputs, group = self._inputs, work.group
+        inputs = self._inputs
+        group = work.group
         linked = [inputs[position] for position in group.sources]
         # A write would give a computed tensor another history before a second derivative asks for this one.
         work.origins = [
@@ -146,9 +155,9 @@ class ForwardPass(Engine):
 
 @lru_cache(256)
 def _mixed_job(wanted: tuple[Index, ...], outputs: int) -> Job:
-    indices = streams.closure(wanted)
+    indices = coefficients.closure(wanted)
     readings = (Reading(indices.index(index), output) for output in range(outputs) for index in wanted)
-    return Job(streams.mixed(indices), tuple(index[0] for index in indices if len(index) == 1), tuple(readings))
+    return Job(coefficients.mixed(indices), tuple(index[0] for index in indices if len(index) == 1), tuple(readings))
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -177,7 +186,8 @@ class _Group(NamedTuple):
 
 def _groups(program: Program, job: Job, needs: Flags, is_computed: Flags) -> list[_Group]:
     """Readings share a node if they come from one network, and depend on the same computed tensors."""
-    count, networks = len(job.readings), program.networks
+    count = len(job.readings)
+    networks = program.networks
     readings_by_key: dict[tuple, list[int]] = {}
     for position, reading in enumerate(job.readings):
         _, is_reached = program.wanted(needs, job.orders(program, [other == position for other in range(count)]))
@@ -222,7 +232,8 @@ class _Work:
 
     def _by_autograd(self, sources: list[Tensor], gradients: Gradients, create_graph: bool) -> list[Tensor | None]:
         """For what the adjoints cannot do: a graph of the gradients, or many of them under ``vmap``."""
-        program, job = self.program, self.job
+        program = self.program
+        job = self.job
         for position, origin in zip(self.group.sources, self.origins, strict=True):
             sources[position] = sources[position] + (origin - origin.detach())
         with without_autocast(program.device):
@@ -252,7 +263,8 @@ class _Propagate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        edges, found = ctx.next_functions, []
+        edges = ctx.next_functions
+        found = []
         if any(gradient is not None for gradient in gradients):  # or else `taylor` has answered from its table
             found = ctx.work.gradients(ctx.saved_tensors, gradients)
         found += [None] * (len(edges) - len(found))

@@ -14,12 +14,12 @@ from torch import Tensor
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward.effects import Effects
 from lightning_inputgrad.ops._forward.recorder import STATE, Recorder, Recording, storage_of, tensors_among
-from lightning_inputgrad.ops._forward.script import Call, New, Real, Same, Script, describe_call
+from lightning_inputgrad.ops._forward.script import New, Real, Same, Script, TorchCall, describe_call
 from lightning_inputgrad.ops._points import Points
 from lightning_inputgrad.ops._protocol import Unsupported
 
 
-class _State(NamedTuple):
+class _Followed(NamedTuple):
     number: int
 
 
@@ -84,7 +84,7 @@ class Follower(Recorder):
             self.fail(f"{func}: it has no second derivative")
         return self.run_for_real(func, operation, args, kwargs or {})
 
-    def _next_call(self, key: tuple, numbers: list[Any]) -> Call:
+    def _next_call(self, key: tuple, numbers: list[Any]) -> TorchCall:
         position = self._position
         self._position += 1
         for script in (self.script, *self._scripts):
@@ -103,9 +103,9 @@ class Follower(Recorder):
             return list(tensors_among(args))[result.position]
         return result[0]([self._result(item, args) for item in result[1:]]) if kind is list else result
 
-    def _new_state(self) -> _State:
+    def _new_state(self) -> _Followed:
         self._placeholders += 1
-        return _State(self._placeholders - 1)
+        return _Followed(self._placeholders - 1)
 
     def _adopt(self, target: Tensor) -> Tensor:
         """As on the tape, a real tensor that ``fn`` assigns into becomes a placeholder. Returns a copy of it."""

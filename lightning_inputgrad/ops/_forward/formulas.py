@@ -1,8 +1,8 @@
-"""The slopes of further pointwise functions, in the arithmetic that the kernel has.
+"""The derivatives of further pointwise functions, in the arithmetic that the kernel has.
 
-On tensors autograd supplies these slopes, so a function that is missing here is still right, but stays off the kernel.
-A formula takes the options of its ATen operation, and returns ``slopes(v, order, function)``. ``v`` is a symbol, and
-``function`` is the operation itself on tensors.
+On tensors autograd supplies them, so a function that is missing here is still right, but stays off the kernel. A
+formula takes the options of its ATen operation, and returns ``derivatives(v, order, function)``. There ``v`` is a
+symbol, and ``function`` is the operation itself on tensors.
 """
 
 import math
@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from lightning_inputgrad.ops._forward import slopes
-from lightning_inputgrad.ops._forward.slopes import scalar
+from lightning_inputgrad.ops._forward import derivatives
+from lightning_inputgrad.ops._forward.derivatives import scalar
 
 Formula = Callable[..., list[Any]]
 Piece = Callable[[Any, int], list[Any]]
@@ -25,14 +25,15 @@ def _smooth(piece: Piece) -> Callable[[], Formula]:
 
 
 def _piecewise(*parts: Any) -> Formula:
-    """From left to right: a piece, a kink, the next piece and so on. At a kink, the slopes are those of autograd."""
+    """From left to right: a piece, a kink, the next piece and so on. At a kink, autograd decides."""
 
     def formula(v: Any, order: int, function: Any) -> list[Any]:
         result = _padded(parts[0](v, order), v, order)
         for kink, piece in zip(parts[1::2], parts[2::2], strict=True):
             # Each order, and each version of torch, has its own rule for the kink.
-            at_kink = slopes.by_autograd(function, torch.tensor([kink], dtype=torch.float64, device="cpu"), order)
-            is_right, is_left = v.gt(kink), v.lt(kink)
+            at_kink = derivatives.by_autograd(function, torch.tensor([kink], dtype=torch.float64, device="cpu"), order)
+            is_right = v.gt(kink)
+            is_left = v.lt(kink)
             is_at = scalar(v, 1) - is_right - is_left
             sides = zip(
                 result, _padded(piece(v, order), v, order), [*map(float, at_kink), *[0.0] * order], strict=False
@@ -71,7 +72,7 @@ def _elu(alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Formula:
 
 def _hardswish() -> Formula:
     def middle(v: Any, order: int) -> list[Any]:
-        return slopes.times_argument(v, _padded(_line(1 / 6, 0.5)(v, order), v, max(order, 2)))[: order + 1]
+        return derivatives.times_argument(v, _padded(_line(1 / 6, 0.5)(v, order), v, max(order, 2)))[: order + 1]
 
     return _piecewise(_line(0), -3, middle, 3, _line(1))
 
@@ -81,7 +82,9 @@ def _shrink(is_soft: bool, width: float = 0.5) -> Formula:
 
 
 def _mish(v: Any, order: int) -> list[Any]:
-    return slopes.times_argument(v, slopes.composed(slopes.TANH, slopes.softplus(v, order, threshold=40)))
+    return derivatives.times_argument(
+        v, derivatives.composed(derivatives.TANH, derivatives.softplus(v, order, threshold=40))
+    )
 
 
 def _inverse(name: str, sign: int, a: int, b: int, p: float) -> Callable[[], Formula]:
@@ -105,7 +108,7 @@ def _with_slope(name: str, slope: float) -> Callable[..., Formula]:
 
 
 def _erfc(v: Any, order: int) -> list[Any]:
-    return [v.erfc(), *(-slope for slope in slopes.gaussian(v, order - 1, 1, 2 / math.sqrt(math.pi)))]
+    return [v.erfc(), *(-slope for slope in derivatives.gaussian(v, order - 1, 1, 2 / math.sqrt(math.pi)))]
 
 
 # By ATen name. No slope of these is infinite.
@@ -131,5 +134,5 @@ WITH_POLES: dict[str, Callable[..., Formula]] = {
     "acosh": _inverse("acosh", 1, -1, 1, -0.5),
     "asin": _inverse("asin", 1, 1, -1, -0.5),
     "atanh": _inverse("atanh", 1, 1, -1, -1),
-    "tan": _smooth(slopes.Quadratic(methodcaller("tan"), 1, 0, 1)),
+    "tan": _smooth(derivatives.Quadratic(methodcaller("tan"), 1, 0, 1)),
 }

@@ -1,4 +1,8 @@
-"""Where a recorded tensor would lie in memory, and what a write through one of its views does to the others."""
+"""Follows in-place writes on the tape, such as ``u[:, 0] = v``.
+
+A program has no writes. So the tape notes where each tensor would lie in memory, and a write through one view becomes a
+new value that all other views read from then on.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -64,7 +68,9 @@ class Memory:
 
     def __init__(self, content: Value, layout: Layout) -> None:
         self.content: Value | None = content
-        self.layout, self.writes, self.has_gradient = layout, 0, content.has_gradient
+        self.layout = layout
+        self.writes = 0
+        self.has_gradient = content.has_gradient
 
     def read(self, program: Program, layout: Layout) -> Value:
         if self.content is None:
@@ -81,7 +87,8 @@ class Memory:
             self.content = value if layout == self.layout else self._with_part(program, layout, value)
         except Unsupported:
             self.content = None  # no loss, as long as `fn` goes on with that view only
-        self.writes, self.has_gradient = self.writes + 1, self.has_gradient or value.has_gradient
+        self.writes = self.writes + 1
+        self.has_gradient = self.has_gradient or value.has_gradient
 
     def _with_part(self, program: Program, view: Layout, value: Value) -> Value:
         old, new = (rearranging.as_matrix(program, part) for part in (self.read(program, self.layout), value))

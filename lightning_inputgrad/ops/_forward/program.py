@@ -1,4 +1,9 @@
-"""What ``fn`` does to its input, as a list of steps that can be replayed on any rows, and what follows from them."""
+"""What ``fn`` does to its input, as a list of steps that can be replayed on any rows.
+
+Each tensor has a numbered *slot*. For ``tanh(x @ w)``, slots 0 and 1 are the sources ``x`` and ``w``, a ``Linear`` step
+reads both and writes slot 2, and a ``Pointwise`` step writes slot 3. A finished program never changes, so what follows
+from it is cached.
+"""
 
 import math
 from collections import defaultdict
@@ -29,15 +34,16 @@ Orders = tuple[float, ...]
 
 
 class Value(NamedTuple):
-    """A tensor of the program. In a replay it has the streams as a new first axis, and only a chunk of its rows.
+    """A tensor of the program. In a replay it has the coefficients as a new first axis, and only a chunk of its rows.
 
     Attributes:
         slot: Its number. Slot 0 is the input.
         shape: The shape that ``fn`` sees.
         axis: Where its rows are. That axis may be a multiple of their number, with each row's entries together.
-        degree: Its degree as a polynomial in the input. At 0 it has only one stream.
+        degree: Its degree as a polynomial in the input. At 0 it has only one coefficient.
         has_gradient: Whether autograd would follow it.
-        laps: How often ``axis`` runs through all rows. It is ``L`` after ``(L, N, E)`` is viewed as ``(L * N, E)``.
+        batch_repeats: How often ``axis`` runs through all rows. It is ``L`` after ``(L, N, E)`` is viewed as ``(L * N,
+            E)``.
     """
 
     slot: int
@@ -46,7 +52,7 @@ class Value(NamedTuple):
     dtype: torch.dtype
     degree: float
     has_gradient: bool
-    laps: int = 1
+    batch_repeats: int = 1
 
     def has_derivative(self, order: float) -> bool:
         """Whether a gradient passes through derivatives of ``order`` and above. ``x @ W + b`` has none of order 2."""
@@ -62,7 +68,7 @@ class Instruction(NamedTuple):
 
 
 class Size(NamedTuple):
-    """Of a program, for one point and one stream. Views do not count as steps."""
+    """Of a program, for one point and one coefficient. Views do not count as steps."""
 
     multiply_adds: int
     # The numbers that all steps write.
@@ -86,7 +92,10 @@ class Program:
     """
 
     def __init__(self, points: int, width: int, rows: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.points, self.rows, self.dtype, self.device = points, rows, dtype, device
+        self.points = points
+        self.rows = rows
+        self.dtype = dtype
+        self.device = device
         self.values = [Value(0, (points, width), 0, dtype, degree=1, has_gradient=True)]
         self.sources = [self.values[0]]
         self.tensors: dict[int, Tensor] = {}
@@ -103,9 +112,9 @@ class Program:
         self.autograd_entries = 0
         # Whether the first step takes the input's value alone, and its slopes from the directions.
         self.takes_plain_input = False
-        # While it is recorded: each weight behind a transposed one, by the id of that, and the slots of
-        # `OperandNumber`s.
+        # While it is recorded: by the id of each transposed weight, the weight itself and that transpose.
         self.transposes: dict[int, tuple[Tensor, Tensor]] = {}
+        # The constants that are Python numbers in `fn`, by their slot.
         self.operand_numbers: dict[int, float] = {}
         # For each slot, the function and the line of `fn` that have made it.
         self.origins: dict[int, str] = {}
@@ -114,7 +123,7 @@ class Program:
 
     # --- Recording ---
 
-    def constant(self, tensor: Tensor, ndim: int, axis: int | None, laps: int = 1) -> Value:
+    def constant(self, tensor: Tensor, ndim: int, axis: int | None, batch_repeats: int = 1) -> Value:
         """Add a tensor that does not depend on the input, with leading axes of length 1 up to ``ndim``."""
         if tensor.ndim and tensor.device != self.device:
             raise Unsupported("it uses a tensor on another device")
@@ -122,27 +131,30 @@ class Program:
         if tensor.is_complex():
             dtype = COMPLEX[self.dtype]
         shape = (1,) * (ndim - tensor.ndim) + tuple(tensor.shape)
-        value = self.source(shape, axis, dtype, tensor.requires_grad, laps)
+        value = self.source(shape, axis, dtype, tensor.requires_grad, batch_repeats)
         self.tensors[value.slot] = tensor
         return value
 
-    def source(self, shape: Shape, axis: int | None, dtype: torch.dtype, has_gradient: bool, laps: int = 1) -> Value:
-        value = Value(len(self.values), shape, axis, dtype, 0, has_gradient, laps)
+    def source(
+        self, shape: Shape, axis: int | None, dtype: torch.dtype, has_gradient: bool, batch_repeats: int = 1
+    ) -> Value:
+        value = Value(len(self.values), shape, axis, dtype, 0, has_gradient, batch_repeats)
         self.values.append(value)
         self.sources.append(value)
         return value
 
     def add(
-        self, step: Step, operands: Sequence[Value], shape: Shape, axis: int | None, laps: int | None = None
+        self, step: Step, operands: Sequence[Value], shape: Shape, axis: int | None, batch_repeats: int | None = None
     ) -> Value:
-        """Add a step. Its result has the ``laps`` of its operands, unless they are given."""
+        """Add a step. Its result has the ``batch_repeats`` of its operands, unless they are given."""
         slots, _, _, dtypes, degrees, gradients, _ = zip(*operands, strict=True)
-        found = {operand.laps for operand in operands if operand.axis is not None} or {1}
+        found = {operand.batch_repeats for operand in operands if operand.axis is not None} or {1}
         if len(found) > 1:
             raise Unsupported("its operands have their rows in different orders")
         has_gradient = step.has_adjoint and any(gradients)
-        dtype, degree = step.dtype or dtypes[-1], step.degree(degrees)
-        value = Value(len(self.values), shape, axis, dtype, degree, has_gradient, laps or found.pop())
+        dtype = step.dtype or dtypes[-1]
+        degree = step.degree(degrees)
+        value = Value(len(self.values), shape, axis, dtype, degree, has_gradient, batch_repeats or found.pop())
         self.values.append(value)
         self.instructions.append(Instruction(step, slots, value.slot))
         return value
@@ -163,7 +175,7 @@ class Program:
             if writes not in returned and all(_ends_in_layer(user, writes, before_layers) for user in readers[writes]):
                 before_layers.add(writes)
                 if isinstance(step, steps.Pointwise) and step.before_layers and self.dtype == torch.float32:
-                    step.slopes = step.before_layers
+                    step.derivatives = step.before_layers
         if len(readers[0]) == 1 and 0 not in returned and self.values[0].shape[1] >= _FEWEST_PLAIN_INPUTS:
             (first,) = readers[0]
             if type(first.step) is steps.Linear:
@@ -195,7 +207,8 @@ class Program:
             if type(step) in (steps.Linear, steps.MatrixProduct):
                 multiply_adds += widths[writes] * self.values[reads[0]].shape[-1]
             if not step.is_view:
-                entries, computing = entries + widths.get(writes, 0), computing + 1
+                entries = entries + widths.get(writes, 0)
+                computing = computing + 1
         outputs = sum(output.shape[1] * (2 if output.dtype.is_complex else 1) for output in self.outputs)
         mean = sum(widths.values()) // len(widths)
         return Size(multiply_adds, entries, max(computing, 1), outputs, max(widths.values()), mean)
@@ -278,7 +291,8 @@ class Program:
         of_steps = []
         for step, reads, writes in reversed(self.instructions):
             is_reached = step.has_adjoint and self.values[writes].has_derivative(lowest[writes])
-            degrees, flags = [self.values[slot].degree for slot in reads], []
+            degrees = [self.values[slot].degree for slot in reads]
+            flags = []
             for position, slot in enumerate(reads):
                 order = 0 if step.mixes_orders(position, degrees) else lowest[writes]
                 flags.append(is_reached and slot in needing and self.values[slot].has_derivative(order))
@@ -320,7 +334,6 @@ def _ends_in_layer(reader: Instruction, slot: int, before_layers: set[int]) -> b
     step = reader.step
     if isinstance(step, steps.Linear):
         return True
-    passes_on = (
-        step.is_view or isinstance(step, steps.Join) or (isinstance(step, steps.Divide) and reader.reads[1] != slot)
-    )
+    is_dividend = isinstance(step, steps.Divide) and reader.reads[1] != slot
+    passes_on = step.is_view or isinstance(step, steps.Join) or is_dividend
     return passes_on and reader.writes in before_layers

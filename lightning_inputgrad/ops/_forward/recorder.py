@@ -139,7 +139,9 @@ class Recorder(torch_private.DispatchMode):
                 copy = tensor.detach().clone()
         self._uses.append((tensor, storage, tensor.data_ptr(), copy))
 
-    def run_for_real(self, func: Any, operation: torch_private.Operation, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run_for_real(
+        self, func: Any, operation: torch_private.OperationInfo, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
         if operation.is_view and operation.name != "lift_fresh":
             return func(*args, **kwargs)
         for position, name in operation.written:

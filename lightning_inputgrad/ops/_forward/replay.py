@@ -1,4 +1,8 @@
-"""Taylor mode in torch operations: jets go forward and their gradients back, a chunk of points at a time."""
+"""Runs a program in torch operations: jets go forward, and their gradients come back.
+
+It takes a chunk of points at a time, so an evaluation needs the same memory for any number of points. This is the back
+end for GPUs, and for what the kernel does not take.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +13,10 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad._utils.graph import without_autocast
+from lightning_inputgrad.ops._forward.coefficients import Coefficients
 from lightning_inputgrad.ops._forward.program import Instruction, Orders, Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import with_rows_open
 from lightning_inputgrad.ops._forward.steps import RESULT, Divide, Flags, Gradients, Multiply, Nonlinear, Saved, Setting
-from lightning_inputgrad.ops._forward.streams import Streams
 from lightning_inputgrad.ops._protocol import Singular, columns_of
 
 # The size of the widest jet. A CPU wants it near its cache. A GPU wants few, large kernels.
@@ -31,39 +35,39 @@ LARGEST_COPY = 2**18
 class Reading(NamedTuple):
     """One result, taken from the jet of an output.
 
-    An int takes that stream, ``(N, C)``. A range takes several, ``(N, C, k)``. ``None`` takes the sum of each slope's
-    component along its own direction, ``(N,)``, where the outputs stand for the columns ``dims`` of the input.
+    An int takes that coefficient, ``(N, C)``. A range takes several, ``(N, C, k)``. ``None`` takes the sum of each
+    slope's component along its own direction, ``(N,)``, where the outputs stand for the columns ``dims`` of the input.
     """
 
-    streams: int | range | None
+    coeffs: int | range | None
     output: int = 0
     dims: tuple[int, ...] = ()
 
     def take(self, jet: Tensor, directions: Tensor) -> Tensor:
-        if self.streams is None:
+        if self.coeffs is None:
             return (jet[1:] * columns_of(directions, self.dims)).sum((0, 2))
-        if isinstance(self.streams, int):
-            return jet[self.streams]
-        return jet[self.streams.start : self.streams.stop].permute(1, 2, 0)
+        if isinstance(self.coeffs, int):
+            return jet[self.coeffs]
+        return jet[self.coeffs.start : self.coeffs.stop].permute(1, 2, 0)
 
     def put(self, jet: Tensor, directions: Tensor, gradient: Tensor) -> None:
         """The adjoint of ``take``."""
-        if self.streams is None:
+        if self.coeffs is None:
             jet[1:].addcmul_(columns_of(directions, self.dims).to(jet.dtype), gradient[:, None])
         else:
             self.take(jet, directions).add_(gradient)
 
     def shape(self, program: Program, points: int) -> tuple[int, ...]:
-        if self.streams is None:
+        if self.coeffs is None:
             return (points,)
         columns = program.outputs[self.output].shape[1]
-        return (points, columns) if isinstance(self.streams, int) else (points, columns, len(self.streams))
+        return (points, columns) if isinstance(self.coeffs, int) else (points, columns, len(self.coeffs))
 
 
 class Job(NamedTuple):
     """One pass over all points. ``directions`` seeds the slopes: columns of the input, or ``(k, N, D)`` vectors."""
 
-    streams: Streams
+    coeffs: Coefficients
     directions: tuple[int, ...] | Tensor
     readings: tuple[Reading, ...]
 
@@ -76,9 +80,9 @@ class Job(NamedTuple):
     def orders(self, program: Program, is_used: Sequence[bool]) -> Orders:
         """Those of a loss that uses some of the readings."""
         orders = [math.inf] * len(program.outputs)
-        for (stream, output, _), flag in zip(self.readings, is_used, strict=True):
+        for (coeff, output, _), flag in zip(self.readings, is_used, strict=True):
             if flag:
-                orders[output] = min(orders[output], self.streams.orders[stream] if isinstance(stream, int) else 1)
+                orders[output] = min(orders[output], self.coeffs.orders[coeff] if isinstance(coeff, int) else 1)
         return tuple(orders)
 
 
@@ -109,7 +113,7 @@ class Backend(Protocol):
 
 def most_directions(program: Program, points: int) -> int:
     """How many directions one replay can take."""
-    # A direction takes a stream of the smallest chunk, or its own unit vector if that is larger.
+    # A direction takes a coefficient of the smallest chunk, or its own unit vector if that is larger.
     entries = max(min(points, _smallest_chunk(program)) * program.size.widest, program.values[0].shape[1])
     return max(_BLOCK_CHUNKS * _chunk_bytes(program.device) // (entries * program.dtype.itemsize) - 2, 1)
 
@@ -122,8 +126,13 @@ class _Scheduled(NamedTuple):
 
 
 class Replay(Backend):
+    """Does one job. From ``forward`` to ``backward`` it keeps the chunks, and which of the kept tensors is whose."""
+
     def __init__(self, program: Program, job: Job, points: int, fused: bool = False) -> None:
-        self._program, self._job, self._points, self._fused = program, job, points, fused
+        self._program = program
+        self._job = job
+        self._points = points
+        self._fused = fused
         self._directions = job.vectors(program)
         self._chunks: list[range] = []
         # For each chunk and step, the shapes and the positions that it has saved. The caller holds the tensors.
@@ -131,9 +140,11 @@ class Replay(Backend):
         self.checksums = []
 
     def forward(self, sources: Sequence[Tensor], needs: Flags | None) -> tuple[list[Tensor], list[Tensor]]:
-        program, readings = self._program, self._job.readings
-        schedule, kept = _schedule(program, needs), []
-        self._chunks = chunks_of(program, len(self._job.streams), self._points, self._fused or needs is not None)
+        program = self._program
+        readings = self._job.readings
+        schedule = _schedule(program, needs)
+        kept = []
+        self._chunks = chunks_of(program, len(self._job.coeffs), self._points, self._fused or needs is not None)
         is_likely = program.has_poles or program.has_extreme_factor
         is_checked = reads_values_for_free(program.device) or (is_likely and program.device.type != "meta")
         results = [
@@ -157,9 +168,12 @@ class Replay(Backend):
     def backward(
         self, sources: Sequence[Tensor], kept: Sequence[Tensor], gradients: Gradients, needs: Flags
     ) -> Gradients:
-        program, job, shaped = self._program, self._job, self._shaped(sources)
+        program = self._program
+        job = self._job
+        shaped = self._shaped(sources)
         wanted, is_reached = program.wanted(needs, job.orders(program, [entry is not None for entry in gradients]))
-        schedule, remaining = _schedule(program, needs), iter(kept)
+        schedule = _schedule(program, needs)
+        remaining = iter(kept)
         totals: dict[int, Tensor] = {}
         for number, chunk in enumerate(self._chunks):
             with without_autocast(program.device):
@@ -193,7 +207,7 @@ class Replay(Backend):
         return [reading.take(outputs[reading.output], self._directions) for reading in self._job.readings]
 
     def _shaped(self, sources: Sequence[Tensor]) -> list[Tensor]:
-        """As jets with one stream."""
+        """As jets with one coefficient."""
         device = self._program.device
         jets = []
         for value, source in zip(self._program.sources, sources, strict=True):
@@ -209,27 +223,31 @@ class Replay(Backend):
         return self._directions if self._directions.shape[1] == 1 else self._directions[:, chunk.start : chunk.stop]
 
     def _setting(self, chunk: range) -> Setting:
-        return Setting(self._job.streams, self._fused, self._directions_of(chunk))
+        return Setting(self._job.coeffs, self._fused, self._directions_of(chunk))
 
     def _part(self, whole: Tensor, value: Value, chunk: range) -> Tensor:
         """A view of the entries that belong to ``chunk``. Their axis is split in two: the laps, and one lap."""
         assert value.axis is not None
-        laps = whole.unflatten(value.axis + 1, (value.laps, -1))
-        lap = laps.shape[value.axis + 2]
-        return laps.narrow(value.axis + 2, chunk.start * lap // self._points, len(chunk) * lap // self._points)
+        batch_repeats = whole.unflatten(value.axis + 1, (value.batch_repeats, -1))
+        lap = batch_repeats.shape[value.axis + 2]
+        return batch_repeats.narrow(value.axis + 2, chunk.start * lap // self._points, len(chunk) * lap // self._points)
 
     def _run(
         self, schedule: list[_Scheduled], chunk: range, sources: list[Tensor], is_checked: bool = False
     ) -> tuple[list[Tensor], list[Saved | None]]:
-        program, setting, slots = self._program, self._setting(chunk), {}
+        program = self._program
+        setting = self._setting(chunk)
+        slots = {}
         for value, jet in zip(program.sources, sources, strict=True):
             if value.axis is not None:
                 jet = self._part(jet, value, chunk).flatten(value.axis + 1, value.axis + 2)
             slots[value.slot] = jet
         if not program.takes_plain_input:
-            x, directions = slots[0][0], self._directions_of(chunk)
-            slots[0] = x.new_zeros(len(setting.streams), *x.shape)
-            slots[0][0], slots[0][1 : 1 + len(directions)] = x, directions
+            x = slots[0][0]
+            directions = self._directions_of(chunk)
+            slots[0] = x.new_zeros(len(setting.coeffs), *x.shape)
+            slots[0][0] = x
+            slots[0][1 : 1 + len(directions)] = directions
         saved: list[Saved | None] = []
         may_underflow = reads_values_for_free(program.device) or program.has_extreme_factor
         checks_sizes = is_checked and may_underflow and not chunk.start
@@ -251,7 +269,7 @@ class Replay(Backend):
 
     def _check_sizes(self, jets: list[Tensor], is_nonlinear: bool) -> None:
         """The units of a problem hold for all its points, so a few show whether its derivatives would underflow."""
-        limits = self._job.streams.least_sizes(self._program.dtype, bends=is_nonlinear or len(jets) > 1)
+        limits = self._job.coeffs.least_sizes(self._program.dtype, bends=is_nonlinear or len(jets) > 1)
         for jet in jets:
             sizes = jet[1:].flatten(1)[:, :_ENTRIES_SAMPLED].abs().amax(1).tolist()
             if any(0 < size < limit for size, limit in zip(sizes, limits, strict=True)):
@@ -264,7 +282,7 @@ class Replay(Backend):
             if gradient is not None:
                 output = self._program.outputs[reading.output]
                 if output.slot not in seeds:
-                    seeds[output.slot] = gradient.new_zeros(len(self._job.streams), len(chunk), output.shape[1])
+                    seeds[output.slot] = gradient.new_zeros(len(self._job.coeffs), len(chunk), output.shape[1])
                 reading.put(seeds[output.slot], self._directions_of(chunk), gradient[chunk.start : chunk.stop].conj())
         return seeds
 
@@ -283,7 +301,7 @@ class Replay(Backend):
         return gradients
 
 
-def chunks_of(program: Program, streams: int, points: int, are_large: bool) -> list[range]:
+def chunks_of(program: Program, coeffs: int, points: int, are_large: bool) -> list[range]:
     """Chunks ``are_large`` if their jets are kept and leave the cache anyway, or if a fused loop reads them."""
     unit = _smallest_chunk(program)
     budget = _chunk_bytes(program.device) * (2 if are_large else 1)
@@ -292,7 +310,7 @@ def chunks_of(program: Program, streams: int, points: int, are_large: bool) -> l
     width = program.size.widest
     if program.device.type == "cpu" and 2 * program.size.mean < width:
         width = max(program.size.mean, width // _MOST_OVERSIZE)
-    largest = max(budget // (streams * width * program.dtype.itemsize), unit)
+    largest = max(budget // (coeffs * width * program.dtype.itemsize), unit)
     size = unit * math.ceil(points / math.ceil(points / largest) / unit)
     return [range(start, min(start + size, points)) for start in range(0, points, size)]
 

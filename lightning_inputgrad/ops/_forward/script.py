@@ -28,7 +28,7 @@ from lightning_inputgrad.ops._protocol import Unsupported
 _LITERALS = {bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format, torch.layout}
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     """One call of a torch function that got a placeholder."""
 
     # The function, and its arguments without their values.
@@ -85,7 +85,7 @@ class Script:
     """The calls of ``fn`` for inputs of one shape, and the program that they make."""
 
     points: int
-    calls: list[Call]
+    calls: list[TorchCall]
     program: Program
     # What each constant of the program is.
     constants: list[Input | Derived | Tensor]
@@ -149,7 +149,7 @@ class ScriptWriter:
     def __init__(self) -> None:
         self.obstacle: str | None = None
         self._placeholders = 0
-        self._calls: list[Call] = []
+        self._calls: list[TorchCall] = []
         self._inputs = 0
         # Where each real tensor of the running call comes from, by its id. Holding the tensor keeps that id taken.
         self._origins: dict[int, tuple[Any, Tensor]] = {}
@@ -168,7 +168,7 @@ class ScriptWriter:
         self._placeholders += 1
 
     def note_arguments(self, arguments: list[Tensor]) -> None:
-        self._calls.append(Call((), (), self._result(arguments, [])))
+        self._calls.append(TorchCall((), (), self._result(arguments, [])))
 
     def note_call(self, func: Any, args: tuple, kwargs: dict, program: Program, run: Callable[[], Any]) -> Any:
         """Make the call by ``run``, and note it."""
@@ -201,7 +201,7 @@ class ScriptWriter:
             described = self._result(result, given)
             if self._has_side_effect:
                 self.give_up(f"{func} draws random numbers, or writes to a tensor")
-        self._calls.append(Call(key, None if takes_any_number else tuple(numbers), described, self._adopts))
+        self._calls.append(TorchCall(key, None if takes_any_number else tuple(numbers), described, self._adopts))
         return result
 
     def note_adoption(self, target: Tensor, before: Tensor, is_first_argument: bool) -> None:
@@ -268,7 +268,7 @@ class ScriptWriter:
 
     def note_members(self, members: list[Tensor]) -> None:
         """They are what ``fn`` has returned."""
-        self._calls.append(Call(describe_call(None, tuple(members), {}, [], []), (), None))
+        self._calls.append(TorchCall(describe_call(None, tuple(members), {}, [], []), (), None))
 
     def script(self, program: Program) -> Script | str:
         """The script, or the reason why there is none."""

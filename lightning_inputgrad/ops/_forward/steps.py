@@ -1,7 +1,7 @@
 """The few steps that every rule is made of, each with its adjoint.
 
-A step's tensors are jets: they have the streams as their first axis. One with a single stream is constant in the input.
-``backward`` may overwrite its gradient, and returns tensors that share no memory.
+A step's tensors are jets: they have the coefficients as their first axis. One with a single coefficient is constant in
+the input. ``backward`` may overwrite its gradient, and returns tensors that share no memory.
 """
 
 import math
@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import jets, pointwise
-from lightning_inputgrad.ops._forward.slopes import Quadratic, Slopes
-from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
+from lightning_inputgrad.ops._forward.coefficients import VALUE_ONLY, Coefficients
+from lightning_inputgrad.ops._forward.derivatives import DerivativeRule, Quadratic
 
 Flags = tuple[bool, ...]
 Gradients = Sequence[Tensor | None]
@@ -24,7 +24,7 @@ RESULT = -1
 
 
 class Setting(NamedTuple):
-    streams: Streams
+    coeffs: Coefficients
     fused: bool = False
     # The slopes of the input in this chunk, `(k, 1, D)` or `(k, n, D)`.
     directions: Tensor | None = None
@@ -129,7 +129,7 @@ class Lift(Step):
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         (value,) = operands
-        return torch.cat([value, value.new_zeros(len(setting.streams) - 1, *value.shape[1:])])
+        return torch.cat([value, value.new_zeros(len(setting.coeffs) - 1, *value.shape[1:])])
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         return [gradient[:1]]
@@ -191,7 +191,8 @@ class Where(Step):
         return torch.where(mask, a, b)
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
-        mask, (_, first, second) = saved.kept[0], saved.shapes
+        mask = saved.kept[0]
+        (_, first, second) = saved.shapes
         of_first = torch.where(mask, gradient, 0).sum_to_size(first) if wanted[1] else None
         return None, of_first, torch.where(mask, 0, gradient).sum_to_size(second) if wanted[2] else None
 
@@ -241,10 +242,12 @@ class Product(Step):
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         def of(position: int) -> Tensor:
-            multiply, other, shape = self.adjoint(position), saved.kept[1 - position], saved.shapes[position]
+            multiply = self.adjoint(position)
+            other = saved.kept[1 - position]
+            shape = saved.shapes[position]
             if shape[0] == 1:
                 return multiply(gradient, other).sum_to_size(shape)
-            return jets.product_adjoint(setting.streams, multiply, gradient, other).sum_to_size(shape)
+            return jets.product_adjoint(setting.coeffs, multiply, gradient, other).sum_to_size(shape)
 
         return [of(position) if wanted[position] else None for position in (0, 1)]
 
@@ -254,7 +257,7 @@ class Product(Step):
 
 class Multiply(Product):
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        return jets.product(setting.streams, torch.mul, *operands)
+        return jets.product(setting.coeffs, torch.mul, *operands)
 
     def adjoint(self, position: int) -> jets.Bilinear:
         return torch.mul
@@ -262,7 +265,7 @@ class Multiply(Product):
 
 class MatrixProduct(Product):
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        return jets.product(setting.streams, torch.matmul, *operands)
+        return jets.product(setting.coeffs, torch.matmul, *operands)
 
     def adjoint(self, position: int) -> jets.Bilinear:
         if position == 0:
@@ -309,7 +312,7 @@ class InputLayer(Linear):
         assert setting.directions is not None
         value = super().forward(setting, operands)
         slopes = super().forward(setting, [setting.directions, operands[1]]).expand(-1, *value.shape[1:])
-        higher = value.new_zeros(len(setting.streams) - 1 - len(slopes), *value.shape[1:])
+        higher = value.new_zeros(len(setting.coeffs) - 1 - len(slopes), *value.shape[1:])
         return torch.cat([value, slopes, higher])
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
@@ -335,23 +338,23 @@ class Nonlinear(Step):
 
 @dataclass
 class Pointwise(Nonlinear):
-    slopes: Slopes
+    derivatives: DerivativeRule
     can_fuse: bool = False
     # A quicker form that drops tiny values. It serves if only linear layers read the result.
-    before_layers: Slopes | None = None
+    before_layers: DerivativeRule | None = None
 
     def keeps(self, wanted: Flags) -> Sequence[int]:
-        return [RESULT if isinstance(self.slopes, Quadratic) else 0]
+        return [RESULT if isinstance(self.derivatives, Quadratic) else 0]
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        return pointwise.apply(self.slopes, *self._mode(setting, operands[0]), operands[0])
+        return pointwise.apply(self.derivatives, *self._mode(setting, operands[0]), operands[0])
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         (kept,) = saved.kept.values()
-        return [pointwise.pull_back(self.slopes, *self._mode(setting, gradient), kept, gradient)]
+        return [pointwise.pull_back(self.derivatives, *self._mode(setting, gradient), kept, gradient)]
 
     def spread(self, operands: list[Tensor]) -> Tensor:
         return operands[0]
 
-    def _mode(self, setting: Setting, jet: Tensor) -> tuple[Streams, bool]:
-        return (setting.streams, setting.fused and self.can_fuse) if jet.shape[0] > 1 else (VALUE_ONLY, False)
+    def _mode(self, setting: Setting, jet: Tensor) -> tuple[Coefficients, bool]:
+        return (setting.coeffs, setting.fused and self.can_fuse) if jet.shape[0] > 1 else (VALUE_ONLY, False)

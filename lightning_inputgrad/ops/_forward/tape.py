@@ -60,7 +60,7 @@ def record(
 
 
 @dataclass
-class _State:
+class _Traced:
     """What a placeholder stands for. ``value`` holds until the next write to its ``memory``."""
 
     layout: Layout
@@ -76,6 +76,8 @@ def _state_of(tensor: Tensor) -> Any:
 
 
 class Tape(Recorder):
+    """Builds one ``program`` during one run of ``fn``, and has its ``writer`` note the script of that run."""
+
     def __init__(self, program: Program, effects: Effects) -> None:
         super().__init__(effects)
         self.program = program
@@ -108,7 +110,7 @@ class Tape(Recorder):
             self.writer.give_up("it returns a real tensor")
         program.members = [self._value_of(member).slot for member in (matrices if joins else members)]
         outputs = list(map(self._value_of, matrices))
-        if any((output.axis, output.laps) != (0, 1) for output in outputs):
+        if any((output.axis, output.batch_repeats) != (0, 1) for output in outputs):
             self.fail("a result has its points in another order than the input")
         return outputs
 
@@ -274,7 +276,7 @@ class Tape(Recorder):
         memory = Memory(content, Layout.of(base))
         # The storage is kept, so that no other gets its key.
         self._adopted[key] = memory, base.untyped_storage()
-        self.adopt(base, _State(memory.layout, content, memory, 0))
+        self.adopt(base, _Traced(memory.layout, content, memory, 0))
         self.writer.note_adoption(
             base, before, is_first_argument=self._running is not None and self._running[0] is base
         )
@@ -292,7 +294,7 @@ class Tape(Recorder):
         return target
 
     def _placeholder(self, value: Value, layout: Layout, memory: Memory | None = None, writes: int = 0) -> Tensor:
-        state = _State(layout, value, memory or Memory(value, layout), writes)
+        state = _Traced(layout, value, memory or Memory(value, layout), writes)
         return self.placeholder(state, layout, self.program.device)
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._upstream import torch_private
-from lightning_inputgrad._utils.graph import nodes_behind, tied
+from lightning_inputgrad._utils.graph import attach_unused_parameters, nodes_behind
 from lightning_inputgrad.ops._arguments import HIGHEST_ORDER, check_square
 from lightning_inputgrad.ops._protocol import Directions, Engine, columns_of
-from lightning_inputgrad.ops._reverse.inspection import COUPLED, Inspection, couples_points, stored_slopes
-from lightning_inputgrad.ops._reverse.opaque import refusing_opaque
+from lightning_inputgrad.ops._reverse.coupling import COUPLED, couples_points
+from lightning_inputgrad.ops._reverse.inspection import Inspection
+from lightning_inputgrad.ops._reverse.opaque import refusing_opaque, stored_slopes
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 
 # A column of `x`, or a vector for each row.
@@ -25,7 +26,11 @@ AsMatrices = Callable[[Callable[..., Any], Tensor], Tensor]
 
 # Small backward passes spend their time in overhead, which they share if they run as one batch. That makes the
 # Hessian of a molecule four times as fast.
-_FEWEST_BATCHED, _MOST_BATCHED, _MOST_BATCHED_POINTS, _BATCHED_ENTRIES = 8, 128, 64, 2**15
+_FEWEST_BATCHED = 8
+_MOST_BATCHED = 128
+# With more points or entries than these, a pass is bound by its arithmetic, and a batch gains nothing.
+_MOST_BATCHED_POINTS = 64
+_BATCHED_ENTRIES = 2**15
 
 
 class ReversePass(Engine):
@@ -45,7 +50,9 @@ class ReversePass(Engine):
         stored_slopes: Container[type] = (),
         inspects: bool = True,
     ) -> None:
-        self._fn, self._stored_slopes, self._inspects = partial(layout, fn), stored_slopes, inspects
+        self._fn = partial(layout, fn)
+        self._stored_slopes = stored_slopes
+        self._inspects = inspects
         # A tensor of our own, so that `x` stays unmarked and counts as a constant where `fn` closes over it.
         if allow_graph and x.requires_grad:
             self._x = x.view_as(x)
@@ -100,7 +107,8 @@ class ReversePass(Engine):
         return self._finish(_stacked([self._jacobian_of(slope, dims, dims) for slope in self._slopes(again=True)]))[0]
 
     def partials(self, wanted: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
-        passes, by_output = backward_passes(tuple(wanted)), []
+        passes = backward_passes(tuple(wanted))
+        by_output = []
         for slope in self._slopes(again=len(passes) > 1) if passes else ():
             gradients: dict[tuple[int, ...], Tensor] = {(): slope}
             for prefix, again in passes[1:]:
@@ -191,7 +199,7 @@ class ReversePass(Engine):
         if self._value.is_complex():
             derivatives = tuple(torch.complex(derivative[:, 0::2], derivative[:, 1::2]) for derivative in derivatives)
         if self._keep_graph and derivatives:
-            return tied(derivatives, self._leaves, self._nodes)
+            return attach_unused_parameters(derivatives, self._leaves, self._nodes)
         return [derivative.detach().clone(memory_format=torch.contiguous_format) for derivative in derivatives]
 
 

@@ -1,4 +1,7 @@
-"""Comparing a derivative with finite differences, without knowing which step suits the function."""
+"""Compares a derivative with finite differences, without knowing which step suits the function.
+
+It tries many steps, and reports a disagreement only where the differences are themselves trustworthy.
+"""
 
 import torch
 from torch import Tensor
@@ -8,10 +11,12 @@ from lightning_inputgrad._upstream import torch_private
 # As shares of the spread of a column.
 STEPS = [4.0**-power for power in range(1, 11)]
 # Differences count only at a step where those of the next finer one are this close to them.
-# On few points, two steps may agree by chance, so they must agree better.
-_LARGEST_UNCERTAINTY, _FEW_POINTS = 0.1, 30
+_LARGEST_UNCERTAINTY = 0.1
+# On fewer points, two steps may agree by chance, so they must agree better.
+_FEW_POINTS = 30
 # A smaller disagreement, or one at fewer of the points, may be an artefact of the differences.
-_TOLERANCE, _LEAST_SHARE_OF_POINTS = 0.02, 0.2
+_TOLERANCE = 0.02
+_LEAST_SHARE_OF_POINTS = 0.2
 
 # TF32 keeps as many digits as half precision.
 _TF32_EPS = torch.finfo(torch.float16).eps
@@ -41,7 +46,9 @@ def disagreeing(derivative: Tensor, slopes: Tensor, rounding: Tensor, negligible
 
 
 def _disagreeing_points(derivative: Tensor, slopes: Tensor, rounding: Tensor, negligible: Tensor) -> Tensor:
-    central, low, high = slopes.mean(1), slopes.amin(1), slopes.amax(1)
+    central = slopes.mean(1)
+    low = slopes.amin(1)
+    high = slopes.amax(1)
     errors = (central[:-1] - central[1:]).abs() + rounding[:-1]
     sizes = central[:-1].abs().nanquantile(0.9, dim=1)
     # Where the two sides differ much, the step is too long for the function, even if two steps agree by chance.

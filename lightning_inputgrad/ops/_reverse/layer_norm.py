@@ -2,7 +2,8 @@
 
 The fused kernels give the first two derivatives, in a half to nine tenths of the time that the written-out layer takes.
 Only the graph of the second is wrong, since it takes the statistics for constants. So hooks replace that graph with a
-node that writes the layer out if a third derivative ever reaches it.
+node that writes the layer out if a third derivative ever reaches it. See
+https://github.com/pytorch/pytorch/issues/175754.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,23 +1,26 @@
 """Custom autograd functions whose backward records no graph: compiled, ``once_differentiable`` or outside torch.
 
-Their gradient looks like a constant, so its derivative would silently come out as zero.
+Their gradient looks like a constant, so its derivative would silently come out as zero. Here it raises instead. For
+compiled code, see https://github.com/pytorch/pytorch/issues/91469.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad._utils import seeding
 from lightning_inputgrad._utils.graph import (
+    attach_unused_parameters,
     leaves_behind,
     no_second_derivative,
     nodes_behind,
     refusing_derivative,
-    tied,
 )
 
 Gradients = tuple[Tensor | None, ...]
@@ -41,7 +44,7 @@ def refusing_opaque(nodes: Iterable[Any], y: Tensor, x: Tensor, stored_slopes: C
 
 def _make_traceable(leaves: list[Tensor], incoming: Gradients) -> Gradients:
     # With a graph on the way in, a linear backward keeps it, and so differs from one that records nothing.
-    return tuple(None if gradient is None else tied([gradient], leaves)[0] for gradient in incoming)
+    return tuple(None if gradient is None else attach_unused_parameters([gradient], leaves)[0] for gradient in incoming)
 
 
 def _refuse_untraced(name: str, stores_slope: bool, y: Tensor, outgoing: Gradients, incoming: Gradients) -> Gradients:
@@ -65,3 +68,55 @@ def _stored_slope(name: str) -> str:
         f"There is no second derivative through {name}, which multiplies by a slope that has no graph. Save the input "
         "with `ctx.save_for_backward`, and compute the slope from it in `backward`, in torch operations."
     )
+
+
+def stored_slopes(fn: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> set[type]:
+    """The kinds of custom node behind ``y = fn(x)`` whose slope changes smoothly with ``x``, but has no graph.
+
+    In the graph they look like a linear or a piecewise linear function, so only moving ``x`` tells them apart.
+    """
+    suspects = {kind for kind, _ in _constant_slopes(x, y)}
+    if not suspects or x.dtype not in (torch.float32, torch.float64):
+        return set()
+    step = torch.finfo(x.dtype).eps ** (1 / 3)
+    samples = []
+    for shift in (-step, 0, step):
+        pattern = torch.linspace(1, 2, x.shape[1], dtype=x.dtype, device=x.device)
+        moved = (x.detach() * (1 + shift * pattern)).requires_grad_()
+        with seeding.restoring(seeding.global_generators(x.device)):
+            samples.append(_constant_slopes(moved, fn(moved)))
+    return {
+        kind
+        for (kind, before), (_, here), (_, after) in zip(*samples, strict=False)
+        if before.shape == here.shape == after.shape and _changes_smoothly(before, here, after)
+    }
+
+
+def _constant_slopes(x: Tensor, y: Tensor) -> list[tuple[type, Tensor]]:
+    """What each custom node makes of a gradient of ones, where that has no graph and is not those ones."""
+    found: list[tuple[type, Tensor]] = []
+
+    def note(kind: type, outgoing: Iterable[Tensor | None], incoming: Iterable[Tensor | None]) -> None:
+        ones = [gradient for gradient in incoming if gradient is not None]
+        for slope in outgoing:
+            if slope is not None and not slope.requires_grad and not any(slope.is_set_to(one) for one in ones):
+                found.append((kind, slope))
+
+    with ExitStack() as hooks:
+        for node in nodes_behind(y):
+            if isinstance(node, BackwardCFunction):
+                hooks.enter_context(node.register_prehook(_ones_like))
+                hooks.enter_context(node.register_hook(partial(note, type(node))))
+        torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True, allow_unused=True)
+    return found
+
+
+def _ones_like(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else torch.ones_like(gradient) for gradient in gradients)
+
+
+def _changes_smoothly(before: Tensor, here: Tensor, after: Tensor) -> bool:
+    """At a kink, all of the change lies on one side."""
+    change = (after - before).abs()
+    bend = (after - 2 * here + before).abs()
+    return bool(((change > 100 * torch.finfo(here.dtype).eps * here.abs()) & (bend < change / 4)).any())

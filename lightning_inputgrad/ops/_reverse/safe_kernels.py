@@ -1,4 +1,7 @@
-"""Going round the kernels whose higher derivatives are missing or wrong in torch, as ``fn`` runs or afterwards."""
+"""Avoids the kernels of torch whose higher derivatives are missing or wrong. ``_written_out.py`` links to the causes.
+
+``SafeKernels`` replaces them while ``fn`` runs. ``safe_backward`` corrects a graph that exists already, for ``grad``.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -48,7 +51,8 @@ class SafeKernels(TorchFunctionMode):
     """
 
     def __init__(self, order: int = HIGHEST_ORDER, may_train: bool = True) -> None:
-        self._order, self._may_train = order, may_train
+        self._order = order
+        self._may_train = may_train
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return self._call_safely(func, args, kwargs or {}) if func in UNSAFE else func(*args, **kwargs or {})

@@ -1,6 +1,5 @@
 """The Hessians of a batch of structures. One backward pass serves the same atom and axis of every structure."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -8,13 +7,7 @@ from torch import Tensor
 
 from lightning_inputgrad.ops._arguments import check_floating
 from lightning_inputgrad.ops._reverse.autograd import ReversePass
-from lightning_inputgrad.ops._reverse.differences import precision_of
-
-_INTERACTING = (
-    "The structures of `fn(x)` depend on each other, so none has a Hessian of its own. Check that `batch` is the index "
-    "that `fn` uses, that its neighbour search keeps the structures apart, and that it takes no statistics of the "
-    "batch. For the Hessian of the whole, pass `point_dims=2` in place of `batch`."
-)
+from lightning_inputgrad.ops._reverse.coupling import INTERACTING, scattered, tolerance_of
 
 
 def checked_batch(batch: object, x: object) -> Tensor:
@@ -35,7 +28,8 @@ def checked_batch(batch: object, x: object) -> Tensor:
 
 def energies(batch: Tensor, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """``fn(x)`` as a column."""
-    result, least = fn(x), int(batch.max()) + 1
+    result = fn(x)
+    least = int(batch.max()) + 1
     check_floating("fn(x)", result)
     if result.ndim > 2 or result.shape[1:].numel() != 1 or result.numel() < least:
         raise ValueError(
@@ -64,8 +58,10 @@ class StructurePass(ReversePass):
         width = self._x.shape[1]
         sizes = batch.bincount(minlength=len(self._y))
         numbers = numbers_of_atoms(batch, sizes)
-        axes, largest = torch.eye(width, dtype=slope.dtype, device=slope.device), int(sizes.max())
-        parts, keys = [], []
+        axes = torch.eye(width, dtype=slope.dtype, device=slope.device)
+        largest = int(sizes.max())
+        parts = []
+        keys = []
         for number in range(largest):
             gradients = [self._pull(slope, (numbers == number)[:, None] * axis) for axis in axes]
             # Only the structures that have such an atom, so that the memory is that of the result.
@@ -81,19 +77,13 @@ class StructurePass(ReversePass):
 
         Second derivatives show this even at rest, where all forces are zero.
         """
-        factors = 1 + _scattered(self._y)
-        displacements = _scattered(self._x) - 0.5
+        factors = 1 + scattered(self._y)
+        displacements = scattered(self._x) - 0.5
         with self._guarded(True):
             scaled_slope = self._pull(self._y, factors, again=True)
         expected = (factors[batch] ** 2 * self._pull(slope, displacements)).detach()
         got = self._pull(scaled_slope, factors[batch] * displacements).detach()
         sizes = expected.abs().nan_to_num(0, 0, 0)
-        tolerance = math.sqrt(max(precision_of(tensor.dtype, tensor.device) for tensor in (self._x, self._y)))
+        tolerance = tolerance_of(self._x, self._y)
         if ((got - expected).abs() > tolerance * (sizes.amax(1, keepdim=True) + sizes.mean())).any():
-            raise ValueError(_INTERACTING)
-
-
-def _scattered(like: Tensor) -> Tensor:
-    """Numbers from 0 to 1 that are all far apart, by the golden ratio. No generator is touched."""
-    numbers = torch.arange(1, like.numel() + 1, device=like.device) * 40503 % 65536 / 65536
-    return numbers.view(like.shape).to(like.dtype)
+            raise ValueError(INTERACTING)

@@ -1,4 +1,7 @@
-"""Doing a job of the forward engine in one call of the compiled kernel."""
+"""Does a job of the forward path in one call of the compiled kernel.
+
+The C++ code takes bare addresses and checks nothing, so every tensor is made contiguous and of its dtype here.
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +28,8 @@ MOST_KEPT_BYTES = 2**28
 
 
 class Kernel(Backend):
+    """Does one job. ``forward`` notes in ``_options`` whether it has kept its jets, so that ``backward`` finds them."""
+
     def __init__(self, library: Library, program: Program, flat: FlatProgram, job: Job) -> None:
         self._library = library
         self._program = program
@@ -32,7 +37,7 @@ class Kernel(Backend):
         self._job = job
         self._directions = job.vectors(program).contiguous().unbind()
         has_own_directions = isinstance(job.directions, Tensor)
-        self._task = plan.Task(job.streams, has_own_directions, job.readings, program.dtype, library.tile)
+        self._options = plan.PlanOptions(job.coeffs, has_own_directions, job.readings, program.dtype, library.tile)
         self.checksums = []
 
     def forward(self, sources: Sequence[Tensor], needs: Flags | None) -> tuple[list[Tensor], list[Tensor]]:
@@ -40,15 +45,15 @@ class Kernel(Backend):
         points = x.shape[0]
         kept = []
         if needs is not None:
-            task = self._task._replace(keeps_for=self._reached(needs, (True,) * len(self._job.readings)))
+            options = self._options._replace(keeps_for=self._reached(needs, (True,) * len(self._job.readings)))
             tile = self._library.tile
-            entries = math.ceil(points / tile) * tile * self._plan(plan.forward_plan, task).kept_rows
+            entries = math.ceil(points / tile) * tile * self._plan(plan.forward_plan, options).kept_rows
             if entries * x.element_size() <= MOST_KEPT_BYTES:
-                self._task = task
+                self._options = options
                 kept.append(x.new_empty(entries))
         results = [x.new_empty(reading.shape(self._program, points)) for reading in self._job.readings]
         tensors = [*self._laid_out(sources), *self._directions, *results]
-        if not self._library.run(self._plan(plan.forward_plan, self._task), tensors, kept, x):
+        if not self._library.run(self._plan(plan.forward_plan, self._options), tensors, kept, x):
             raise Singular
         return results, kept
 
@@ -63,7 +68,7 @@ class Kernel(Backend):
         is_used = tuple([copy is not None and (len(copies) < 3 or bool(copy.any())) for copy in copies])
         laid_out = self._laid_out(sources)
         totals = [torch.zeros_like(source) if flag else None for source, flag in zip(laid_out, is_reached, strict=True)]
-        chosen = self._plan(plan.backward_plan, self._task, is_reached, is_used)
+        chosen = self._plan(plan.backward_plan, self._options, is_reached, is_used)
         self._library.run(chosen, [*laid_out, *self._directions, *copies, *totals], kept, x)
         return [
             total.movedim(0, value.axis).reshape(source.shape) if value.axis and total is not None else total

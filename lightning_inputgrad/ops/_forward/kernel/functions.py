@@ -9,10 +9,10 @@ from functools import lru_cache
 from typing import Any
 
 from lightning_inputgrad._upstream import torch_private
+from lightning_inputgrad.ops._forward.derivatives import WRITTEN_OUT, Elementwise
 from lightning_inputgrad.ops._forward.kernel.operations import Code, View
 from lightning_inputgrad.ops._forward.kernel.symbols import Symbol, Writer
 from lightning_inputgrad.ops._forward.rules.registry import RULES
-from lightning_inputgrad.ops._forward.slopes import WRITTEN_OUT, Elementwise
 
 
 def _angle(y: Symbol, x: Symbol) -> Symbol:
@@ -77,8 +77,8 @@ def extreme(name: str, best: Symbol, *others: Symbol) -> Symbol:
 
 
 @lru_cache(256)
-def has_slopes(slopes: Any) -> bool:
-    return _can_write(lambda symbol: slopes(symbol, 2))
+def has_derivatives(derivatives: Any) -> bool:
+    return _can_write(lambda symbol: derivatives(symbol, 2))
 
 
 @lru_cache(256)

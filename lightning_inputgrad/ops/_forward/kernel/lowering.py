@@ -20,9 +20,9 @@ import torch
 
 from lightning_inputgrad._utils.containers import Recent
 from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.coefficients import VALUE_ONLY
 from lightning_inputgrad.ops._forward.kernel import functions
 from lightning_inputgrad.ops._forward.program import Program, Value
-from lightning_inputgrad.ops._forward.streams import VALUE_ONLY
 from lightning_inputgrad.ops._protocol import Unsupported
 
 # A label is `point * _POINT + column`. Points count from 1, and 0 stands for a value that all points share.
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     shared        a constant for all points                   the same
     matrix        a layer's weight                            the same
     linear        rows times a matrix, plus a bias            whether the matrix is transposed
-    pointwise     a function of each column                   its slopes
+    pointwise     a function of each column                   its derivatives
     plain         a function that autograd does not follow    the function and its first arguments
     add           a sum                                       the factor of the second operand
     multiply      a product
@@ -96,6 +96,8 @@ def _is_cast(step: steps.Step) -> bool:
 
 
 class _Lowering:
+    """Goes through a program once. Each step gets labels from those of its operands, and may add entries."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._points_in_row = program.points // program.rows
@@ -104,7 +106,7 @@ class _Lowering:
         # The columns of all entries are numbered through. These are the first of each entry, and the end.
         self._starts = [0]
         self._slots: dict[Entry, int] = {}
-        # For each value of the program, the labels of one row, with a first axis in place of the streams.
+        # For each value of the program, the labels of one row, with a first axis in place of the coefficients.
         self._labels: dict[int, np.ndarray] = {}
         self._checked: set[int] = set()
 
@@ -175,8 +177,8 @@ class _Lowering:
                     self._apply("multiply", None, np.swapaxes(source[..., None], step.axis, -1), np.stack(masks, -1))
                 )
             case steps.Pointwise():
-                _require(functions.has_slopes(step.slopes), "it has no formula for this function")
-                return self._apply("pointwise", step.slopes, *operands)
+                _require(functions.has_derivatives(step.derivatives), "it has no formula for this function")
+                return self._apply("pointwise", step.derivatives, *operands)
             case steps.Plain():
                 option = functions.value_of, step.function, result.dtype is torch.bool
                 _require(functions.has_value(option, len(operands)), "it has no formula for this function")
@@ -225,7 +227,9 @@ class _Lowering:
         return self._labels[slot]
 
     def _source(self, value: Value) -> np.ndarray:
-        _require(not value.dtype.is_complex and value.laps == 1, "it has complex numbers, or rows in another order")
+        _require(
+            not value.dtype.is_complex and value.batch_repeats == 1, "it has complex numbers, or rows in another order"
+        )
         number = self._numbers[value.slot]
         if value.axis is None:
             return self._columns(self._add(Entry("shared", math.prod(value.shape), (), number))).reshape(value.shape)

@@ -96,7 +96,8 @@ class Operation(NamedTuple):
 
 # --- The structures of `tiles.cpp` ---
 
-_WORKSPACE, _KEPT = 1, 2
+_WORKSPACE = 1
+_KEPT = 2
 
 
 class _Place(ctypes.Structure):
@@ -148,7 +149,8 @@ def assembled(stages: Sequence[Sequence[Operation]], kept: Sequence[Block]) -> P
     places: dict[Block, tuple[int, int]] = {}
     kept_rows = workspace_rows = 0
     for block in kept:
-        places[block], kept_rows = (_KEPT, kept_rows), kept_rows + block.size
+        places[block] = (_KEPT, kept_rows)
+        kept_rows = kept_rows + block.size
     last_reader = {block: position for position, operation in enumerate(each_tile) for block in operation.reads}
     free: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for position, operation in enumerate([*before, *each_tile], -len(before)):
@@ -156,7 +158,8 @@ def assembled(stages: Sequence[Sequence[Operation]], kept: Sequence[Block]) -> P
             if free[block.size]:
                 places[block] = free[block.size].pop()
             else:
-                places[block], workspace_rows = (_WORKSPACE, workspace_rows), workspace_rows + block.size
+                places[block] = (_WORKSPACE, workspace_rows)
+                workspace_rows = workspace_rows + block.size
         for block in dict.fromkeys(operation.reads):
             if not block.lasts and last_reader[block] == position and places[block][0] == _WORKSPACE:
                 free[block.size].append(places[block])

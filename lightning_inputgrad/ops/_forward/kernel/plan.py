@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_inputgrad.ops._forward import pointwise
+from lightning_inputgrad.ops._forward.coefficients import Coefficients
+from lightning_inputgrad.ops._forward.derivatives import Quadratic
 from lightning_inputgrad.ops._forward.kernel.lowering import Entry, FlatProgram
 from lightning_inputgrad.ops._forward.kernel.operations import (
     Block,
@@ -33,18 +35,16 @@ from lightning_inputgrad.ops._forward.kernel.operations import (
 )
 from lightning_inputgrad.ops._forward.kernel.symbols import Symbol, Writer
 from lightning_inputgrad.ops._forward.replay import Reading
-from lightning_inputgrad.ops._forward.slopes import Quadratic
 from lightning_inputgrad.ops._forward.steps import Flags
-from lightning_inputgrad.ops._forward.streams import Streams
 
-# A symbol for each stream.
+# A symbol for each coefficient.
 Jet = list[Symbol]
 
 
-class Task(NamedTuple):
+class PlanOptions(NamedTuple):
     """All that a plan depends on, beside its program."""
 
-    streams: Streams
+    coeffs: Coefficients
     # Whether each point has directions of its own.
     has_own_directions: bool
     readings: tuple[Reading, ...]
@@ -54,30 +54,32 @@ class Task(NamedTuple):
     keeps_for: Flags | None = None
 
 
-def forward_plan(program: FlatProgram, task: Task) -> Plan:
-    planner = _Planner(program, task)
+def forward_plan(program: FlatProgram, options: PlanOptions) -> Plan:
+    planner = _Planner(program, options)
     kept = planner.kept_blocks()
     planner.store_results()
     return assembled(planner.writer.stages(), kept)
 
 
-def backward_plan(program: FlatProgram, task: Task, is_reached: Flags, is_used: Flags) -> Plan:
+def backward_plan(program: FlatProgram, options: PlanOptions, is_reached: Flags, is_used: Flags) -> Plan:
     """For a loss that uses some readings and reaches some sources. Jets that were not kept are computed again."""
-    planner = _Planner(program, task)
+    planner = _Planner(program, options)
     kept = planner.kept_blocks()
-    if task.keeps_for is not None:
+    if options.keeps_for is not None:
         planner.writer.each_tile.clear()
     planner.pull_back(is_reached, is_used)
     return assembled(planner.writer.stages(), kept)
 
 
 class _Planner:
-    def __init__(self, program: FlatProgram, task: Task) -> None:
+    """Writes the forward pass when it is made. Afterwards ``_jets`` has the symbols of each entry, by its slot."""
+
+    def __init__(self, program: FlatProgram, options: PlanOptions) -> None:
         self.writer = Writer()
         self._program = program
-        self._task = task
+        self._options = options
         self._entries = program.entries
-        self._directions = task.streams.orders.count(1)
+        self._directions = options.coeffs.orders.count(1)
         self._first_reading = program.sources + self._directions
         self._packed: dict[tuple[View, bool], Rows] = {}
         self._jets: list[Jet] = []
@@ -99,8 +101,8 @@ class _Planner:
             return []
         known = [self._read(entry.option, entry.width, entry.kind == "per point")]
         for number in range(self._program.sources, self._first_reading) if slot == 0 else ():
-            known.append(self._read(number, entry.width, self._task.has_own_directions))
-        return [*known, *self._zeros(entry.width, len(self._task.streams) - len(known))]
+            known.append(self._read(number, entry.width, self._options.has_own_directions))
+        return [*known, *self._zeros(entry.width, len(self._options.coeffs) - len(known))]
 
     def _padded(self, symbol: Symbol, start: int, width: int) -> Symbol:
         parts = self.writer.constant(start, 0), symbol, self.writer.constant(width - start - symbol.width, 0)
@@ -113,7 +115,7 @@ class _Planner:
                 return self._times_matrix(first, entry, is_adjoint=False)
             case "pointwise":
                 result = self._zeros(entry.width, len(first))
-                pointwise.push(entry.option, self._task.streams, _as_tensors(first), _as_tensors(result))
+                pointwise.push(entry.option, self._options.coeffs, _as_tensors(first), _as_tensors(result))
                 return result
             case "plain":
                 function, *options = entry.option
@@ -122,20 +124,21 @@ class _Planner:
             case "add":
                 return [a.add(b, entry.option) for a, b in zip(*operands, strict=True)]
             case "multiply":
-                products = self._task.streams.leibniz
+                products = self._options.coeffs.leibniz
                 return [reduce(add, (first[a] * others[0][b] * weight for weight, a, b in terms)) for terms in products]
             case "divide":
-                return [stream / others[0][0] for stream in first]
+                return [coeff / others[0][0] for coeff in first]
             case "slice":
-                return [stream.columns(entry.option, entry.width) for stream in first]
+                return [coeff.columns(entry.option, entry.width) for coeff in first]
             case "join":
                 return list(map(self.writer.joined, zip(*operands, strict=True)))
             case _:
-                return [stream.mixed(entry.option) for stream in first]
+                return [coeff.mixed(entry.option) for coeff in first]
 
     def _matrix_view(self, entry: Entry, number: int) -> View:
         """A linear layer's matrix, with a row for each output."""
-        is_transposed, inputs = entry.option, self._entries[entry.reads[0]].width
+        is_transposed = entry.option
+        inputs = self._entries[entry.reads[0]].width
         return View(number, stride=inputs, step=1) if is_transposed else View(number, stride=1, step=entry.width)
 
     def _times_matrix(self, jet: Jet, entry: Entry, is_adjoint: bool) -> Jet:
@@ -147,17 +150,17 @@ class _Planner:
             view = view._replace(stride=view.step, step=view.stride)
             width, inner_width = inner_width, width
         if (view, is_adjoint) not in self._packed:
-            size = math.ceil(width * inner_width / self._task.tile)
+            size = math.ceil(width * inner_width / self._options.tile)
             self._packed[view, is_adjoint] = self.writer.compute(
                 Code.PACK, width, size=size, view=view, inner_width=inner_width
             )
         packed = self._packed[view, is_adjoint]
         result = self._zeros(width, len(jet))
-        for stream, symbol in enumerate(jet):
-            added = View(self._entries[bias[0]].option) if bias and not stream and not is_adjoint else View()
+        for coeff, symbol in enumerate(jet):
+            added = View(self._entries[bias[0]].option) if bias and not coeff and not is_adjoint else View()
             if symbol.terms or added != View():
                 terms = [Term(1, symbol.rows(), packed)]
-                result[stream] = self.writer.symbol(Code.MATMUL, width, terms, view=added, inner_width=inner_width)
+                result[coeff] = self.writer.symbol(Code.MATMUL, width, terms, view=added, inner_width=inner_width)
         return result
 
     def _emit(self, code: Code, symbol: Symbol, **fields: Any) -> None:
@@ -165,12 +168,12 @@ class _Planner:
         self.writer.each_tile.append(Operation(code, symbol.width, None, terms, **fields))
 
     def _views(self, position: int, reading: Reading) -> list[tuple[int, View]]:
-        """The streams that a reading takes as they are, and where each lies in its tensor."""
-        assert reading.streams is not None
-        streams = [reading.streams] if isinstance(reading.streams, int) else reading.streams
-        stride = len(streams) * self._entries[self._program.outputs[reading.output]].width
+        """The coefficients that a reading takes as they are, and where each lies in its tensor."""
+        assert reading.coeffs is not None
+        coeffs = [reading.coeffs] if isinstance(reading.coeffs, int) else reading.coeffs
+        stride = len(coeffs) * self._entries[self._program.outputs[reading.output]].width
         number = self._first_reading + position
-        return [(stream, View(number, offset, stride, len(streams))) for offset, stream in enumerate(streams)]
+        return [(coeff, View(number, offset, stride, len(coeffs))) for offset, coeff in enumerate(coeffs)]
 
     def _components(self, reading: Reading) -> list[Symbol]:
         """The directions, in the columns that the outputs of a divergence stand for."""
@@ -179,15 +182,15 @@ class _Planner:
 
     def store_results(self) -> None:
         checked: list[Symbol] = []
-        for position, reading in enumerate(self._task.readings):
+        for position, reading in enumerate(self._options.readings):
             jet = self._jets[self._program.outputs[reading.output]]
-            if reading.streams is None:
+            if reading.coeffs is None:
                 total = reduce(add, map(Symbol.__mul__, jet[1:], self._components(reading))).mixed(
                     [range(jet[0].width)]
                 )
                 results = [(total, View(self._first_reading + position, stride=1))]
             else:
-                results = [(jet[stream], view) for stream, view in self._views(position, reading)]
+                results = [(jet[coeff], view) for coeff, view in self._views(position, reading)]
             for symbol, view in results:
                 self._emit(Code.STORE, symbol, view=view)
                 checked.append(symbol)
@@ -202,7 +205,7 @@ class _Planner:
 
     def _check_sizes(self, entry: Entry) -> None:
         jets = [self._jets[slot][1:] for slot in entry.reads if any(symbol.terms for symbol in self._jets[slot][1:])]
-        limits = self._task.streams.least_sizes(self._task.dtype, bends=entry.kind == "pointwise" or len(jets) > 1)
+        limits = self._options.coeffs.least_sizes(self._options.dtype, bends=entry.kind == "pointwise" or len(jets) > 1)
         for jet in jets:
             for symbol, limit in zip(jet, limits, strict=True):
                 if symbol.terms:
@@ -212,11 +215,11 @@ class _Planner:
 
     def kept_blocks(self) -> list[Block]:
         """Those of the forward pass that any backward pass reads."""
-        if self._task.keeps_for is None:
+        if self._options.keeps_for is None:
             return []
         writer = self.writer
         forward = list(writer.each_tile)
-        self.pull_back(self._task.keeps_for, (True,) * len(self._task.readings))
+        self.pull_back(self._options.keeps_for, (True,) * len(self._options.readings))
         read: set[Block] = set()
         needed([*writer.each_tile[len(forward) :], *writer.after], read)
         writer.each_tile = forward
@@ -227,14 +230,11 @@ class _Planner:
     def pull_back(self, is_reached: Flags, is_used: Flags) -> None:
         needing: set[int] = set()
         for slot, entry in enumerate(self._entries):
-            if (
-                entry.kind != "plain" and not needing.isdisjoint(entry.reads)
-                if entry.reads
-                else is_reached[entry.option]
-            ):
+            passes_gradient = entry.kind != "plain" and not needing.isdisjoint(entry.reads)
+            if passes_gradient or (not entry.reads and is_reached[entry.option]):
                 needing.add(slot)
-        gradients = [self._zeros(entry.width, len(self._task.streams)) for entry in self._entries]
-        for position, reading in enumerate(self._task.readings):
+        gradients = [self._zeros(entry.width, len(self._options.coeffs)) for entry in self._entries]
+        for position, reading in enumerate(self._options.readings):
             if is_used[position]:
                 self._seed(position, reading, gradients[self._program.outputs[reading.output]])
         for slot, entry in reversed(list(enumerate(self._entries))):
@@ -253,14 +253,14 @@ class _Planner:
                     total.add_(part)
 
     def _seed(self, position: int, reading: Reading, gradient: Jet) -> None:
-        if reading.streams is None:
+        if reading.coeffs is None:
             loaded = self.writer.symbol(Code.LOAD_GRADIENT, 1, view=View(self._first_reading + position, stride=1))
             loaded = loaded.mixed([(0,)] * gradient[0].width)
             for total, components in zip(gradient[1:], self._components(reading), strict=True):
                 total.add_(loaded * components)
         else:
-            for stream, view in self._views(position, reading):
-                gradient[stream].add_(self.writer.symbol(Code.LOAD_GRADIENT, gradient[stream].width, view=view))
+            for coeff, view in self._views(position, reading):
+                gradient[coeff].add_(self.writer.symbol(Code.LOAD_GRADIENT, gradient[coeff].width, view=view))
 
     def _adjoint(self, slot: int, position: int, gradient: Jet) -> Jet:
         """The gradient of one operand of an entry."""
@@ -273,36 +273,36 @@ class _Planner:
                 return []
             case "pointwise", _:
                 kept = self._jets[slot if isinstance(entry.option, Quadratic) else entry.reads[0]]
-                result = [stream.clone() for stream in gradient]
-                pointwise.pull(entry.option, self._task.streams, _as_tensors(_computed(kept)), _as_tensors(result))
+                result = [coeff.clone() for coeff in gradient]
+                pointwise.pull(entry.option, self._options.coeffs, _as_tensors(_computed(kept)), _as_tensors(result))
                 return result
             case "add", 1:
-                return [stream * entry.option for stream in gradient]
+                return [coeff * entry.option for coeff in gradient]
             case "multiply", _:
                 other = self._jets[entry.reads[1 - position]]
                 result = self._zeros(entry.width, len(gradient))
-                for stream, terms in zip(gradient, self._task.streams.leibniz, strict=True):
+                for coeff, terms in zip(gradient, self._options.coeffs.leibniz, strict=True):
                     for weight, left, right in terms:
-                        result[left].addcmul_(stream, other[right], value=weight)
+                        result[left].addcmul_(coeff, other[right], value=weight)
                 return result
             case "divide", _:
-                return [stream / self._jets[entry.reads[1]][0] for stream in gradient]
+                return [coeff / self._jets[entry.reads[1]][0] for coeff in gradient]
             case "slice", _:
-                return [self._padded(stream, entry.option, self._entries[entry.reads[0]].width) for stream in gradient]
+                return [self._padded(coeff, entry.option, self._entries[entry.reads[0]].width) for coeff in gradient]
             case "join", _:
                 widths = [self._entries[operand].width for operand in entry.reads]
-                return [stream.columns(sum(widths[:position]), widths[position]) for stream in gradient]
+                return [coeff.columns(sum(widths[:position]), widths[position]) for coeff in gradient]
             case "mix", _:
                 groups: list[list[int]] = [[] for _ in range(self._entries[entry.reads[0]].width)]
                 for column, group in enumerate(entry.option):
                     for source in group:
                         groups[source].append(column)
-                return [stream.mixed(groups) for stream in gradient]
+                return [coeff.mixed(groups) for coeff in gradient]
             case _:  # a bias, or a first summand
                 return gradient
 
     def _gradient_number(self, slot: int) -> int:
-        return self._first_reading + len(self._task.readings) + self._entries[slot].option
+        return self._first_reading + len(self._options.readings) + self._entries[slot].option
 
     def _accumulate_grad(self, slot: int, gradient: Symbol) -> None:
         writer = self.writer
@@ -318,7 +318,7 @@ class _Planner:
         rows = self._jets[entry.reads[0]]
         width = entry.width
         inner_width = rows[0].width
-        total = writer.compute(Code.PRODUCTS, width * math.ceil(inner_width / self._task.tile))
+        total = writer.compute(Code.PRODUCTS, width * math.ceil(inner_width / self._options.tile))
         pairs = zip(gradient, rows, strict=True)
         terms = [Term(1, left.rows(), right.rows()) for left, right in pairs if left.terms and right.terms]
         writer.each_tile.append(Operation(Code.OUTER, width, total, terms, inner_width=inner_width))
@@ -327,11 +327,11 @@ class _Planner:
 
 
 def _computed(jet: Jet) -> Jet:
-    """Left as sums, the streams would be computed anew by each reader. The result is a copy."""
-    for stream in jet:
-        if stream.terms:
-            stream.rows()
-    return [stream.clone() for stream in jet]
+    """Left as sums, the coefficients would be computed anew by each reader. The result is a copy."""
+    for coeff in jet:
+        if coeff.terms:
+            coeff.rows()
+    return [coeff.clone() for coeff in jet]
 
 
 def _as_tensors(jet: Sequence[Symbol]) -> Any:

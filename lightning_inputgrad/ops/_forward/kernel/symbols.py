@@ -1,7 +1,8 @@
 """Writes down the operations of ``tiles.cpp``, by arithmetic on symbols that stand in for tensors.
 
-The formulas in ``slopes`` and ``jets`` run once on symbols. ``a * b + 2 * c`` then only collects two terms, and becomes
-one ``PRODUCTS`` operation when its result is needed as a factor. So the kernel needs no formula for a derivative.
+The formulas in ``derivatives`` and ``jets`` run once on symbols. ``a * b + 2 * c`` then only collects two terms, and
+becomes one ``PRODUCTS`` operation when its result is needed as a factor. So the kernel needs no formula for a
+derivative.
 """
 
 import math
@@ -50,10 +51,12 @@ class Writer:
         return Symbol(self, width, [Term(value)] if value else [])
 
     def joined(self, parts: Sequence["Symbol"]) -> "Symbol":
-        width, terms = sum(part.width for part in parts), [term for part in parts for term in part.terms]
+        width = sum(part.width for part in parts)
+        terms = [term for part in parts for term in part.terms]
         if len(parts) == 1 or not terms:
             return Symbol(self, width, terms)
-        block, start = Block(width, _all_last(terms)), 0
+        block = Block(width, _all_last(terms))
+        start = 0
         for part in parts:
             self.write_sum(Rows(block, start), part.width, part.terms)
             start += part.width
@@ -67,12 +70,14 @@ def _all_last(terms: Iterable[Term]) -> bool:
 class Symbol:
     """A sum of products with ``width`` columns, which is computed only once it is needed as a factor.
 
-    It has those methods of a tensor that the formulas in ``slopes`` and ``jets`` use. Without terms it is zero, and
-    causes no work.
+    It has those methods of a tensor that the formulas in ``derivatives`` and ``jets`` use. Without terms it is zero,
+    and causes no work.
     """
 
     def __init__(self, writer: Writer, width: int, terms: list[Term]) -> None:
-        self.writer, self.width, self.terms = writer, width, terms
+        self.writer = writer
+        self.width = width
+        self.terms = terms
         self._sine_and_cosine: Rows | None = None
 
     def rows(self) -> Rows:
@@ -128,7 +133,8 @@ class Symbol:
             return self._with([term._replace(weight=term.weight * other) for term in self.terms if other])
         if not self.terms or not other.terms:
             return self._with([])
-        first, second = self._as_factor(), other._as_factor()
+        first = self._as_factor()
+        second = other._as_factor()
         return self._with([Term(first.weight * second.weight, *filter(None, (first.left, second.left)))])
 
     __rmul__ = __mul__
@@ -148,7 +154,10 @@ class Symbol:
         half = self ** (exponent // 2)
         return half * half * self ** (exponent % 2)
 
-    mul, div, neg, pow = __mul__, __truediv__, __neg__, __pow__
+    mul = __mul__
+    div = __truediv__
+    neg = __neg__
+    pow = __pow__
 
     def add(self, other: "Symbol | float", alpha: float = 1) -> "Symbol":
         return self + self.like(other) * alpha
@@ -160,7 +169,8 @@ class Symbol:
         return self + left * right * value
 
     def copy_(self, other: "Symbol") -> "Symbol":
-        self.terms, self._sine_and_cosine = other.terms, None
+        self.terms = other.terms
+        self._sine_and_cosine = None
         return self
 
     def add_(self, other: "Symbol", alpha: float = 1) -> "Symbol":
@@ -269,7 +279,8 @@ class Symbol:
         return (self.log1p() - (-self).log1p()) * 0.5
 
     def softplus_and_slope(self, beta: float, threshold: float) -> tuple["Symbol", "Symbol"]:
-        terms, codes = [Term(1, (self * beta).rows())], (Code.SOFTPLUS, Code.SOFTPLUS_SLOPE)
+        terms = [Term(1, (self * beta).rows())]
+        codes = (Code.SOFTPLUS, Code.SOFTPLUS_SLOPE)
         value, slope = (self.writer.symbol(code, self.width, terms, number=threshold) for code in codes)
         return value * (1 / beta), slope
 

@@ -12,38 +12,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import slopes, steps
+from lightning_inputgrad.ops._forward import derivatives, steps
+from lightning_inputgrad.ops._forward.derivatives import TENSOR, Elementwise
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
     aligned,
     as_float,
+    batch_repeats_of,
     detached,
     inner_axis,
-    laps_of,
     plain,
     promoted,
     reshaped,
-    with_same_streams,
+    with_same_coeffs,
 )
 from lightning_inputgrad.ops._forward.rules.registry import Rule, primitive, register
-from lightning_inputgrad.ops._forward.slopes import TENSOR, Elementwise
 from lightning_inputgrad.ops._protocol import Unsupported
 
 _ATEN = torch.ops.aten
 _EXTREME_FACTOR = 1e5
 
 
-def pointwise(program: Program, value: Value, function: slopes.Slopes) -> Value:
+def pointwise(program: Program, value: Value, function: derivatives.DerivativeRule) -> Value:
     return program.add(steps.Pointwise(function), [value], value.shape, value.axis)
 
 
 def written_out(
     function: Callable[..., list[Tensor]], program: Program, value: Value, *args: Any, **kwargs: Any
 ) -> Value:
-    step = steps.Pointwise(slopes.with_options(function, *args, **kwargs), can_fuse=not value.dtype.is_complex)
-    if function is slopes.softplus:
-        step.before_layers = slopes.with_options(slopes.softplus_without_denormals, *args, **kwargs)
+    step = steps.Pointwise(derivatives.with_options(function, *args, **kwargs), can_fuse=not value.dtype.is_complex)
+    if function is derivatives.softplus:
+        step.before_layers = derivatives.with_options(derivatives.softplus_without_denormals, *args, **kwargs)
     return program.add(step, [value], value.shape, value.axis)
 
 
@@ -81,7 +81,7 @@ def divide(program: Program, a: Operand, b: Operand, rounding_mode: str | None =
     if not isinstance(b, Value) or not b.has_gradient:
         return _binary(program, steps.Divide(), a, b)
     scale, ratio = _relative(program, b)
-    inverse = pointwise(program, ratio, slopes.with_options(slopes.power, -1))
+    inverse = pointwise(program, ratio, derivatives.with_options(derivatives.power, -1))
     return multiply(program, _binary(program, steps.Divide(), a, scale), inverse)
 
 
@@ -93,7 +93,7 @@ def _relative(program: Program, value: Value) -> tuple[Value, Value]:
 
 def _power(program: Program, base: Operand, exponent: Operand) -> Value:
     if isinstance(base, Value) and isinstance(exponent, (int, float)):
-        function = slopes.with_options(slopes.power, exponent)
+        function = derivatives.with_options(derivatives.power, exponent)
         if exponent == 0:
             return add(program, multiply(program, base, 0), 1)
         if exponent > 0 and exponent == int(exponent):
@@ -104,16 +104,19 @@ def _power(program: Program, base: Operand, exponent: Operand) -> Value:
     if isinstance(base, (int, float)):
         if base <= 0:
             raise Unsupported("its base is not positive")
-        return pointwise(program, multiply(program, exponent, math.log(base)), slopes.EXP)
+        return pointwise(program, multiply(program, exponent, math.log(base)), derivatives.EXP)
     (base, exponent), _, _ = aligned(program, (base, exponent))
     if base.dtype.is_complex or exponent.dtype.is_complex:
         raise Unsupported("it is a complex power")
-    base, exponent = as_float(program, base), as_float(program, exponent)
+    base = as_float(program, base)
+    exponent = as_float(program, exponent)
     if exponent.has_gradient:
-        return pointwise(program, multiply(program, exponent, _log(program, base)), slopes.EXP)
+        return pointwise(program, multiply(program, exponent, _log(program, base)), derivatives.EXP)
     # A negative base is fine in this form.
     scale, ratio = _relative(program, base)
-    growth = pointwise(program, multiply(program, pointwise(program, ratio, slopes.log), exponent), slopes.EXP)
+    growth = pointwise(
+        program, multiply(program, pointwise(program, ratio, derivatives.log), exponent), derivatives.EXP
+    )
     return multiply(program, growth, plain(program, Elementwise(_ATEN.pow.Tensor_Tensor), base.dtype, scale, exponent))
 
 
@@ -121,22 +124,24 @@ def _log(program: Program, value: Value, shift: float = 0) -> Value:
     exact = steps.Plain(Elementwise(_ATEN.log1p.default if shift else _ATEN.log.default), value.dtype)
     logarithm = program.add(exact, [value], value.shape, value.axis)
     _, ratio = _relative(program, add(program, value, shift) if shift else value)
-    return program.add(steps.Add(), [pointwise(program, ratio, slopes.log), logarithm], value.shape, value.axis)
+    return program.add(steps.Add(), [pointwise(program, ratio, derivatives.log), logarithm], value.shape, value.axis)
 
 
 def _where(program: Program, mask: Operand, a: Operand, b: Operand) -> Value:
     (condition, *choices), shape, axis = aligned(program, (mask, a, b))
     program.has_poles = True
-    return program.add(steps.Where(), [condition, *with_same_streams(program, promoted(program, choices))], shape, axis)
+    return program.add(steps.Where(), [condition, *with_same_coeffs(program, promoted(program, choices))], shape, axis)
 
 
 def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     """For two matrices, or two batches of them."""
-    ndim, shape = len(a.shape), (*a.shape[:-1], b.shape[-1])
+    ndim = len(a.shape)
+    shape = (*a.shape[:-1], b.shape[-1])
     if a.dtype != b.dtype:
         raise Unsupported("its factors differ in dtype")
     axes = {factor.axis for factor in (a, b) if isinstance(factor, Value)}
-    (axis, *others), is_pair = axes, isinstance(a, Value) and isinstance(b, Value)
+    (axis, *others) = axes
+    is_pair = isinstance(a, Value) and isinstance(b, Value)
     is_batched = ndim == 3 and axis == 0
     if others or not (is_batched or (not is_pair and axis == ndim - (2 if isinstance(a, Value) else 1))):
         raise Unsupported("it works across rows")
@@ -145,7 +150,7 @@ def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     factors = [
         factor
         if isinstance(factor, Value)
-        else program.constant(factor, ndim, 0 if is_batched else None, laps_of((a, b)))
+        else program.constant(factor, ndim, 0 if is_batched else None, batch_repeats_of((a, b)))
         for factor in (a, b)
     ]
     return program.add(steps.MatrixProduct(), factors, shape, axis)
@@ -204,10 +209,10 @@ _arithmetic = partial(primitive, takes_complex=True, takes_any_number=True)
 register(
     {
         **{
-            name: primitive(partial(written_out, function), takes_complex=name in slopes.HOLOMORPHIC)
-            for name, function in slopes.WRITTEN_OUT.items()
+            name: primitive(partial(written_out, function), takes_complex=name in derivatives.HOLOMORPHIC)
+            for name, function in derivatives.WRITTEN_OUT.items()
         },
-        "abs": Rule(_magnitude, partial(written_out, slopes.WRITTEN_OUT["abs"]), takes_complex=True),
+        "abs": Rule(_magnitude, partial(written_out, derivatives.WRITTEN_OUT["abs"]), takes_complex=True),
         "add": _arithmetic(add),
         "addmm": primitive(_addmm, takes_complex=True),
         "amax": primitive(partial(_extreme, "amax")),

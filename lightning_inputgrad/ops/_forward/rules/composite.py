@@ -1,4 +1,7 @@
-"""Rules that are written in other torch operations."""
+"""Rules that are written in other torch operations, which the tape then records in their place.
+
+This is the easiest kind of rule to add. It needs no derivative of its own, and it reaches the kernel if its parts do.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -122,7 +125,8 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Any:
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     # In a frame that is turned by the angle itself, the quotient is never singular but at the origin.
     angle = torch.atan2(y.detach(), x.detach())
-    cos, sin = angle.cos(), angle.sin()
+    cos = angle.cos()
+    sin = angle.sin()
     turn = ((cos * y - sin * x) / (cos * x + sin * y)).atan()
     return turn - turn.detach() + angle
 

@@ -1,4 +1,4 @@
-"""Operations that need no code of their own: pointwise ones, whose slopes autograd supplies, and factories."""
+"""Operations that need no code of their own: pointwise ones, whose derivatives autograd supplies, and factories."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import formulas, slopes
+from lightning_inputgrad.ops._forward import derivatives, formulas
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.arithmetic import pointwise
 from lightning_inputgrad.ops._forward.rules.operands import plain
@@ -21,8 +21,8 @@ def apply(
     operands: list[Any] = [arg for arg in args if isinstance(arg, (Value, Tensor))]
     if any(isinstance(arg, Tensor) for arg in kwargs.values()):
         raise Unsupported("it takes a tensor by keyword")
-    pattern = tuple(slopes.TENSOR if isinstance(arg, (Value, Tensor)) else arg for arg in args)
-    function = slopes.Elementwise(func, pattern, tuple(kwargs.items()))
+    pattern = tuple(derivatives.TENSOR if isinstance(arg, (Value, Tensor)) else arg for arg in args)
+    function = derivatives.Elementwise(func, pattern, tuple(kwargs.items()))
     if not follows:
         _check_dtypes(program, operands)
         return plain(program, function, dtype, *operands)
@@ -31,7 +31,7 @@ def apply(
     if not rule.is_bounded:
         program.has_poles = True
     program.autograd_entries += math.prod(operands[0].shape)
-    return pointwise(program, operands[0], slopes.ByAutograd(function, rule.formula))
+    return pointwise(program, operands[0], derivatives.ByAutograd(function, rule.formula))
 
 
 def _check_dtypes(program: Program, operands: list[Any]) -> None:

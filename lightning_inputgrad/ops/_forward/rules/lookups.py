@@ -42,9 +42,10 @@ class Lookup(steps.Step):
 
 def take(program: Program, source: Any, dim: int, index: Any, sparse_grad: bool = False) -> Value:
     traced = source if isinstance(source, Value) else index
-    dim, axis = inner_axis(traced, dim), traced.axis or 0
+    dim = inner_axis(traced, dim)
+    axis = traced.axis or 0
     operands = [
-        operand if isinstance(operand, Value) else program.constant(operand, operand.ndim, axis, traced.laps)
+        operand if isinstance(operand, Value) else program.constant(operand, operand.ndim, axis, traced.batch_repeats)
         for operand in (index, source)
     ]
     if sparse_grad or any((operand.axis, operand.shape[axis]) != (axis, traced.shape[axis]) for operand in operands):
@@ -85,7 +86,8 @@ def _embedding(program: Program, table: Any, index: Any, padding: int = -1, *opt
 def _bucketize(program: Program, value: Any, boundaries: Any, **options: Any) -> Value:
     if isinstance(boundaries, Value) or boundaries.ndim != 1 or options.get("sorter") is not None:
         raise Unsupported("its boundaries are not one sorted, constant vector")
-    fixed, dtype = boundaries.detach().clone(), torch.int32 if options.get("out_int32") else torch.int64
+    fixed = boundaries.detach().clone()
+    dtype = torch.int32 if options.get("out_int32") else torch.int64
     return plain(program, lambda tensor: torch.searchsorted(fixed, tensor.contiguous(), **options), dtype, value)
 
 

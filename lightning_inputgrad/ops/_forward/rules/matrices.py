@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad.ops._forward import jets, steps
+from lightning_inputgrad.ops._forward.coefficients import VALUE_ONLY, Coefficients
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import inner_axis
 from lightning_inputgrad.ops._forward.rules.registry import composite, primitive, register
 from lightning_inputgrad.ops._forward.steps import RESULT, Flags, Gradients, Saved, Setting
-from lightning_inputgrad.ops._forward.streams import VALUE_ONLY, Streams
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -23,20 +23,20 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-def _inverse(streams: Streams, a: Tensor, highest: int) -> Tensor:
+def _inverse(coeffs: Coefficients, a: Tensor, highest: int) -> Tensor:
     """The jet of ``B = inv(A)`` up to that order. Each derivative of ``A B = I`` gives the next one of ``B``."""
     first = torch.linalg.inv_ex(a[0])[0]
-    slopes = streams.orders.count(1) if highest else 0
+    slopes = coeffs.orders.count(1) if highest else 0
     parts = [first, *-_product(_product(first, a[1 : 1 + slopes]), first)]
-    for terms, order in zip(streams.leibniz[len(parts) :], streams.orders[len(parts) :], strict=True):
+    for terms, order in zip(coeffs.leibniz[len(parts) :], coeffs.orders[len(parts) :], strict=True):
         if order <= highest:
             products = [weight * _product(a[left], parts[right]) for weight, left, right in terms if left]
             parts.append(-_product(first, reduce(torch.add, products)))
     return torch.stack(parts)
 
 
-def _streams_of(setting: Setting, jet: Tensor) -> Streams:
-    return setting.streams if len(jet) > 1 else VALUE_ONLY
+def _coeffs_of(setting: Setting, jet: Tensor) -> Coefficients:
+    return setting.coeffs if len(jet) > 1 else VALUE_ONLY
 
 
 class Inverse(steps.Nonlinear):
@@ -44,13 +44,13 @@ class Inverse(steps.Nonlinear):
         return [RESULT]
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
-        streams = _streams_of(setting, operands[0])
-        return _inverse(streams, operands[0], streams.order)
+        coeffs = _coeffs_of(setting, operands[0])
+        return _inverse(coeffs, operands[0], coeffs.order)
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         # dB = -B dA B, as a product of jets.
         for multiply in (lambda part, b: _product(b.mT, part), lambda part, b: _product(part, b.mT)):
-            gradient = jets.product_adjoint(setting.streams, multiply, gradient, saved.kept[RESULT])
+            gradient = jets.product_adjoint(setting.coeffs, multiply, gradient, saved.kept[RESULT])
         return [gradient.neg_()]
 
     def spread(self, operands: list[Tensor]) -> Tensor:
@@ -65,20 +65,20 @@ class LogDeterminant(steps.Nonlinear):
 
     def forward(self, setting: Setting, operands: list[Tensor]) -> Tensor:
         (a,) = operands
-        streams = _streams_of(setting, a)
-        transposed = _inverse(streams, a, max(streams.order - 1, 0)).mT
-        # Multiplying each stream by its order obeys the product rule, so it can stand for the `d` of the formula.
+        coeffs = _coeffs_of(setting, a)
+        transposed = _inverse(coeffs, a, max(coeffs.order - 1, 0)).mT
+        # Multiplying each coefficient by its order obeys the product rule, so it can stand for the `d` of the formula.
         products = transposed[0] * a[1:]
-        for stream, terms in enumerate(streams.leibniz):
+        for coeff, terms in enumerate(coeffs.leibniz):
             for weight, left, right in terms[1:-1]:
-                share = streams.orders[right] / streams.orders[stream]
-                products[stream - 1].addcmul_(transposed[left], a[right], value=weight * share)
+                share = coeffs.orders[right] / coeffs.orders[coeff]
+                products[coeff - 1].addcmul_(transposed[left], a[right], value=weight * share)
         return torch.cat([torch.linalg.slogdet(a[:1])[1], products.sum((-2, -1))])
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
-        streams = _streams_of(setting, gradient)
-        transposed = _inverse(streams, saved.kept[0], streams.order).mT
-        return [jets.product_adjoint(streams, torch.mul, gradient[..., None, None], transposed)]
+        coeffs = _coeffs_of(setting, gradient)
+        transposed = _inverse(coeffs, saved.kept[0], coeffs.order).mT
+        return [jets.product_adjoint(coeffs, torch.mul, gradient[..., None, None], transposed)]
 
     def spread(self, operands: list[Tensor]) -> Tensor:
         return operands[0].sum((-2, -1))

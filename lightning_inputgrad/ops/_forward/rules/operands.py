@@ -1,4 +1,4 @@
-"""Bringing the operands of a rule to one number of axes, with their rows on the same one."""
+"""Helpers for rules. They give the operands of a step the same number of axes, with their rows on the same one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.derivatives import TENSOR, Elementwise
 from lightning_inputgrad.ops._forward.program import COMPLEX, Program, Value
-from lightning_inputgrad.ops._forward.slopes import TENSOR, Elementwise
 from lightning_inputgrad.ops._protocol import Shape, Unsupported
 
 _ATEN = torch.ops.aten
@@ -30,16 +30,20 @@ def with_rows_open(shape: Sequence[int], axis: int | None) -> Shape:
     return tuple(-1 if dim == axis else length for dim, length in enumerate(shape))
 
 
-def reshaped(program: Program, value: Value, shape: Sequence[int], axis: int | None, laps: int | None = None) -> Value:
+def reshaped(
+    program: Program, value: Value, shape: Sequence[int], axis: int | None, batch_repeats: int | None = None
+) -> Value:
     if tuple(shape) == value.shape and axis == value.axis:
         return value
     open_shape = with_rows_open(shape, axis)
     step = steps.Rearrange(lambda jet: jet.reshape(len(jet), *open_shape), Tensor.reshape, is_view=True)
-    return program.add(step, [value], tuple(shape), axis, laps)
+    return program.add(step, [value], tuple(shape), axis, batch_repeats)
 
 
-def laps_of(operands: Sequence[Any]) -> int:
-    return next(operand.laps for operand in operands if isinstance(operand, Value) and operand.axis is not None)
+def batch_repeats_of(operands: Sequence[Any]) -> int:
+    return next(
+        operand.batch_repeats for operand in operands if isinstance(operand, Value) and operand.axis is not None
+    )
 
 
 def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value], Shape, int]:
@@ -57,7 +61,9 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
     values = []
     for operand, padded in zip(operands, shapes, strict=True):
         if not isinstance(operand, Value):
-            values.append(as_constant(program, operand, ndim, axis if padded[axis] > 1 else None, laps_of(operands)))
+            values.append(
+                as_constant(program, operand, ndim, axis if padded[axis] > 1 else None, batch_repeats_of(operands))
+            )
         elif axes or (operand.axis is not None and padded[axis] != shape[axis]):
             raise Unsupported("it broadcasts across rows")
         else:
@@ -65,11 +71,11 @@ def aligned(program: Program, operands: Sequence[Operand]) -> tuple[list[Value],
     return values, shape, axis
 
 
-def as_constant(program: Program, operand: Any, ndim: int, axis: int | None, laps: int) -> Value:
+def as_constant(program: Program, operand: Any, ndim: int, axis: int | None, batch_repeats: int) -> Value:
     if isinstance(operand, Tensor):
-        return program.constant(operand, ndim, axis, laps)
+        return program.constant(operand, ndim, axis, batch_repeats)
     dtype = COMPLEX[program.dtype] if isinstance(operand, complex) else program.dtype
-    value = program.constant(torch.full((), operand, dtype=dtype, device=program.device), ndim, axis, laps)
+    value = program.constant(torch.full((), operand, dtype=dtype, device=program.device), ndim, axis, batch_repeats)
     if type(operand) is OperandNumber:
         program.operand_numbers[value.slot] = operand
     return value
@@ -111,7 +117,7 @@ def promoted(program: Program, values: Sequence[Value]) -> list[Value]:
     return [convert(program, value) for value in values]
 
 
-def with_same_streams(program: Program, values: list[Value]) -> list[Value]:
+def with_same_coeffs(program: Program, values: list[Value]) -> list[Value]:
     if not any(value.degree for value in values):
         return values
     return [value if value.degree else program.add(steps.Lift(), [value], value.shape, value.axis) for value in values]

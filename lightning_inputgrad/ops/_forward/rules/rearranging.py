@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_inputgrad.ops._forward import steps
+from lightning_inputgrad.ops._forward.derivatives import Elementwise
 from lightning_inputgrad.ops._forward.program import Program, Value
 from lightning_inputgrad.ops._forward.rules.operands import (
     Operand,
@@ -21,10 +22,9 @@ from lightning_inputgrad.ops._forward.rules.operands import (
     promoted,
     reshaped,
     with_rows_open,
-    with_same_streams,
+    with_same_coeffs,
 )
 from lightning_inputgrad.ops._forward.rules.registry import primitive, register
-from lightning_inputgrad.ops._forward.slopes import Elementwise
 from lightning_inputgrad.ops._protocol import Unsupported
 
 _ATEN = torch.ops.aten
@@ -47,11 +47,11 @@ def _cast(program: Program, value: Value, dtype: torch.dtype | None = None, **_:
 def view(program: Program, value: Value, shape: Sequence[int]) -> Value:
     shape = [math.prod(value.shape) // -math.prod(shape) if length == -1 else length for length in shape]
     # How often the flattened tensor runs through all rows. An axis may take some of that, but not split the rows.
-    passes = math.prod(value.shape[: value.axis]) * value.laps
+    passes = math.prod(value.shape[: value.axis]) * value.batch_repeats
     for axis, length in sorted(enumerate(shape), key=lambda entry: math.prod(shape[: entry[0]]) != passes):
-        laps, rest = divmod(passes, math.prod(shape[:axis]))
-        if laps and not rest and length % (laps * program.rows) == 0:
-            return reshaped(program, value, shape, axis, laps)
+        batch_repeats, rest = divmod(passes, math.prod(shape[:axis]))
+        if batch_repeats and not rest and length % (batch_repeats * program.rows) == 0:
+            return reshaped(program, value, shape, axis, batch_repeats)
     raise Unsupported("it mixes the rows with another dimension")
 
 
@@ -118,7 +118,8 @@ def sliced(program: Program, value: Value, dim: int = 0, start: Any = None, end:
 
 
 def _select(program: Program, value: Value, dim: int, index: int) -> Value:
-    dim, index = inner_axis(value, dim), index % value.shape[dim]
+    dim = inner_axis(value, dim)
+    index %= value.shape[dim]
     shape = value.shape[:dim] + value.shape[dim + 1 :]
     return reshaped(program, sliced(program, value, dim, index, index + 1), shape, _rows(value) - (dim < _rows(value)))
 
@@ -130,17 +131,19 @@ def _split(program: Program, value: Value, sizes: int | Sequence[int], dim: int 
 
 def join(program: Program, operands: Sequence[Value | Tensor], dim: int = 0) -> Value:
     first = next(operand for operand in operands if isinstance(operand, Value))
-    dim, ndim = inner_axis(first, dim), len(first.shape)
+    dim = inner_axis(first, dim)
+    ndim = len(first.shape)
     parts = [part for part in operands if math.prod(part.shape)]
     values = [
-        part if isinstance(part, Value) else program.constant(part, ndim, first.axis, first.laps) for part in parts
+        part if isinstance(part, Value) else program.constant(part, ndim, first.axis, first.batch_repeats)
+        for part in parts
     ]
     if any(value.axis != first.axis for value in values):
         raise Unsupported("it joins rows with another dimension")
     shape = (*first.shape[:dim], sum(value.shape[dim] for value in values), *first.shape[dim + 1 :])
     if any(value.dtype.is_floating_point or value.dtype.is_complex for value in values):
         values = promoted(program, values)
-    return program.add(steps.Join(dim + 1), with_same_streams(program, values), shape, first.axis)
+    return program.add(steps.Join(dim + 1), with_same_coeffs(program, values), shape, first.axis)
 
 
 def _copy(program: Program, target: Value, source: Operand, non_blocking: bool = False) -> Value:

@@ -14,8 +14,8 @@ class Rule:
             may return ``NotImplemented``.
         primitive: Takes the program and the arguments, with a ``Value`` for each tensor that depends on the input, and
             adds steps.
-        is_pointwise: Autograd can supply its slopes. Torch's tag says the same, but older versions lack some tags.
-        formula: Its slopes in arithmetic that the kernel can do, where autograd supplies them for tensors.
+        is_pointwise: Autograd can supply its derivatives. Torch's tag says the same, but older versions lack some tags.
+        formula: Its derivatives in arithmetic that the kernel can do, where autograd supplies them for tensors.
         is_bounded: No slope of it is infinite, although it may be written with a division.
         is_factory: It reads the layout of its argument and nothing else.
         is_copy: Torch tags it as pointwise, but it may change the layout.

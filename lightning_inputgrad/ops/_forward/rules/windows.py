@@ -73,13 +73,14 @@ def _cumsum(program: Program, value: Value, dim: int, dtype: Any = None) -> Valu
 
 
 def _averaging(name: str, is_adaptive: bool = False) -> Callable[..., Value]:
-    pool, adjoint = getattr(_ATEN, name), getattr(_ATEN, f"{name}_backward")
+    pool = getattr(_ATEN, name)
+    adjoint = getattr(_ATEN, f"{name}_backward")
 
     def rule(program: Program, value: Value, *options: Any) -> Value:
         # ATen's adjoint has no defaults: stride, padding, ceil_mode, count_include_pad and divisor_override.
         all_options = () if is_adaptive else (*options, *([], [0], False, True, None)[len(options) - 1 :])
 
-        # The streams join the first axis, whose entries a pool treats alike.
+        # The coefficients join the first axis, whose entries a pool treats alike.
         def function(jet: Tensor) -> Tensor:
             return pool(jet.flatten(0, 1), *options).unflatten(0, jet.shape[:2])
 

@@ -1,7 +1,7 @@
 """Pointwise functions with their derivatives of any order.
 
-``slopes(v, order)`` returns the value at ``v`` and the derivatives up to ``order``. It may stop where all further ones
-are zero. The formulas call methods and no function of torch, so that the kernel's symbols can stand in for ``v``.
+``derivatives(v, order)`` returns the value at ``v`` and the derivatives up to ``order``. It may stop where all further
+ones are zero. The formulas call methods and no function of torch, so that the kernel's symbols can stand in for ``v``.
 """
 
 import math
@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_inputgrad.ops._forward import jets, streams
+from lightning_inputgrad.ops._forward import coefficients, jets
 from lightning_inputgrad.ops._protocol import Unsupported
 
-Slopes = Callable[[Tensor, int], list[Tensor]]
+DerivativeRule = Callable[[Tensor, int], list[Tensor]]
 # Marks the places of the tensors among the arguments of an `Elementwise`.
 TENSOR = object()
 
@@ -41,7 +41,7 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class ByAutograd:
-    """The slopes of any pointwise function. The kernel's symbols need its ``formula``, which takes its options."""
+    """The derivatives of any pointwise function. The kernel's symbols need its ``formula``, which takes its options."""
 
     function: Elementwise
     formula: Callable[..., Callable[..., list[Tensor]]] | None
@@ -69,14 +69,14 @@ class Quadratic:
         if not self.square:
             return [value] * (order + 1)
         start = value if self.linear else scalar(value, self.constant)
-        slopes = [value, start.addcmul(value, value, value=self.square)]
+        derivatives = [value, start.addcmul(value, value, value=self.square)]
         for k in range(1, order):
-            total = slopes[k] if self.linear else scalar(value, 0)
+            total = derivatives[k] if self.linear else scalar(value, 0)
             for j in range(k // 2 + 1):
                 weight = self.square * math.comb(k, j) * (1 if 2 * j == k else 2)
-                total = total.addcmul(slopes[j], slopes[k - j], value=weight)
-            slopes.append(total)
-        return slopes
+                total = total.addcmul(derivatives[j], derivatives[k - j], value=weight)
+            derivatives.append(total)
+        return derivatives
 
 
 TANH = Quadratic(methodcaller("tanh"), 1, 0, -1)
@@ -96,26 +96,26 @@ def _shared_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def _periodic(function: Callable, derivative: Callable, sign: int, v: Tensor, order: int) -> list[Tensor]:
-    slopes = [function(v), derivative(v)]
+    derivatives = [function(v), derivative(v)]
     for _ in range(1, order):
-        slopes.append(slopes[-2] if sign > 0 else -slopes[-2])
-    return slopes
+        derivatives.append(derivatives[-2] if sign > 0 else -derivatives[-2])
+    return derivatives
 
 
 def times_argument(v: Tensor, gate: list[Tensor]) -> list[Tensor]:
-    """The slopes of ``v * gate(v)``."""
+    """The derivatives of ``v * gate(v)``."""
     higher = ((v * gate[k]).add_(gate[k - 1], alpha=k) for k in range(2, len(gate)))
     return [v * gate[0], gate[0].addcmul(v, gate[1]), *higher]
 
 
 def gaussian(v: Tensor, order: int, width: float, height: float) -> list[Tensor]:
-    """The slopes of ``height * exp(-v**2 / width)``, by Hermite's recurrence."""
+    """The derivatives of ``height * exp(-v**2 / width)``, by Hermite's recurrence."""
     zero = scalar(v, 0)
-    slopes = [scalar(v, math.log(height)).addcmul(v, v, value=-1 / width).exp_()]
+    derivatives = [scalar(v, math.log(height)).addcmul(v, v, value=-1 / width).exp_()]
     for k in range(order):
-        lower = slopes[k - 1] * (-2 * k / width) if k else zero
-        slopes.append(lower.addcmul(v, slopes[k], value=-2 / width))
-    return slopes
+        lower = derivatives[k - 1] * (-2 * k / width) if k else zero
+        derivatives.append(lower.addcmul(v, derivatives[k], value=-2 / width))
+    return derivatives
 
 
 def _erf(v: Tensor, order: int) -> list[Tensor]:
@@ -132,27 +132,28 @@ def _gelu(v: Tensor, order: int, approximate: str = "none") -> list[Tensor]:
     gate = scalar(v, 0.5).add((v * math.sqrt(0.5)).erf_(), alpha=0.5)
     # With the density p, f' = gate + v p and f'' = 2 p - v^2 p. From there on, f^(k) = p^(k-2) - p^(k).
     density = gaussian(v, order if order > 2 else 0, 2, 1 / math.sqrt(2 * math.pi))
-    slopes = [v * gate, gate.addcmul(v, density[0])]
+    derivatives = [v * gate, gate.addcmul(v, density[0])]
     if order == 2:
-        return [*slopes, scalar(v, 2).addcmul(v, v, value=-1).mul_(density[0])]
-    return [*slopes, *(density[k - 2] - density[k] for k in range(2, order + 1))]
+        return [*derivatives, scalar(v, 2).addcmul(v, v, value=-1).mul_(density[0])]
+    return [*derivatives, *(density[k - 2] - density[k] for k in range(2, order + 1))]
 
 
 def _gelu_tanh(v: Tensor, order: int) -> list[Tensor]:
-    # The gate is sigmoid(a v + b v^3), so the chain rule gives its slopes.
+    # The gate is sigmoid(a v + b v^3), so the chain rule gives its derivatives.
     a = 2 * math.sqrt(2 / math.pi)
-    b, square = 0.044715 * a, v * v
+    b = 0.044715 * a
+    square = v * v
     inner = [(a * v).addcmul(v, square, value=b), scalar(v, a).add(square, alpha=3 * b), 6 * b * v]
     inner = [*inner, scalar(v, 6 * b), *[scalar(v, 0)] * order][: order + 1]
     return times_argument(v, composed(SIGMOID, inner))
 
 
-def composed(outer: Slopes, inner: list[Tensor]) -> list[Tensor]:
-    """The slopes of ``outer(inner(v))``, from all those of ``inner``."""
+def composed(outer: DerivativeRule, inner: list[Tensor]) -> list[Tensor]:
+    """The derivatives of ``outer(inner(v))``, from all those of ``inner``."""
     order = len(inner) - 1
     values = outer(inner[0], order)
     result = [values[0], *(inner[0].clone() for _ in range(order))]
-    line = streams.mixed(streams.closure(((0,) * order,)))
+    line = coefficients.mixed(coefficients.closure(((0,) * order,)))
     jets.chain(line, values, [part.expand_as(inner[0]) for part in inner], result)
     return result
 
@@ -192,13 +193,14 @@ def _exp2(v: Tensor, order: int) -> list[Tensor]:
 
 
 def power(v: Tensor, order: int, exponent: float) -> list[Tensor]:
-    slopes, factor = [v**exponent], 1.0
+    derivatives = [v**exponent]
+    factor = 1.0
     for k in range(1, order + 1):
         factor *= exponent - k + 1
         if not factor:
             break
-        slopes.append(factor * (v if exponent - k == 1 else v ** (exponent - k)))
-    return slopes
+        derivatives.append(factor * (v if exponent - k == 1 else v ** (exponent - k)))
+    return derivatives
 
 
 def log(v: Tensor, order: int) -> list[Tensor]:
@@ -210,23 +212,26 @@ def by_autograd(function: Callable[[Tensor], Tensor], v: Tensor, order: int) -> 
     keeps_graph = torch.is_grad_enabled() and v.requires_grad
     with torch.inference_mode(False), torch.enable_grad():
         point = v if keeps_graph else v.detach().clone().requires_grad_()
-        slopes, ones = [function(point)], torch.ones_like(point)
-        if not slopes[0].requires_grad:
+        derivatives = [function(point)]
+        ones = torch.ones_like(point)
+        if not derivatives[0].requires_grad:
             raise Unsupported("Torch has no derivative for a function")
-        while len(slopes) <= order and slopes[-1].requires_grad:
-            create_graph = keeps_graph or len(slopes) < order
+        while len(derivatives) <= order and derivatives[-1].requires_grad:
+            create_graph = keeps_graph or len(derivatives) < order
             try:
-                (slope,) = torch.autograd.grad(slopes[-1], point, ones, create_graph=create_graph, allow_unused=True)
+                (slope,) = torch.autograd.grad(
+                    derivatives[-1], point, ones, create_graph=create_graph, allow_unused=True
+                )
             except RuntimeError as error:
                 if "not implemented" not in str(error):
                     raise
                 raise Unsupported(f"Torch lacks a derivative: {error}") from None
             if slope is None:
                 break
-            slopes.append(slope)
-    if len(slopes) == 1:
-        slopes.append(torch.zeros_like(v))
-    return slopes if keeps_graph else [slope.detach() for slope in slopes]
+            derivatives.append(slope)
+    if len(derivatives) == 1:
+        derivatives.append(torch.zeros_like(v))
+    return derivatives if keeps_graph else [slope.detach() for slope in derivatives]
 
 
 # By ATen name. These are written out because they are quicker than `by_autograd`, and can be compiled.
@@ -251,6 +256,6 @@ HOLOMORPHIC = {"cos", "cosh", "exp", "sin", "sinh", "tanh"}
 
 
 @lru_cache(256)
-def with_options(slopes: Callable[..., list[Tensor]], *args: Any, **kwargs: Any) -> Slopes:
+def with_options(derivatives: Callable[..., list[Tensor]], *args: Any, **kwargs: Any) -> DerivativeRule:
     """The same object for the same options, so that it finds its compiled kernels again."""
-    return (lambda v, order: slopes(v, order, *args, **kwargs)) if args or kwargs else slopes
+    return (lambda v, order: derivatives(v, order, *args, **kwargs)) if args or kwargs else derivatives

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync
 from lightning_inputgrad._upstream import torch_private
 from tests.support.models import Stream, callback, loader, module, points, true_score
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
@@ -165,8 +165,8 @@ def _meetings_in_training(rank, batches):
         self.log("loss", 1.0, sync_dist=True, prog_bar=True)
         return self.net(x).sum()
 
-    meet, purposes = Meetings.meet, []
-    Meetings.meet = lambda *args, **kwargs: purposes.append(args[1]) or meet(*args, **kwargs)
+    meet, purposes = RankSync.meet, []
+    RankSync.meet = lambda *args, **kwargs: purposes.append(args[1]) or meet(*args, **kwargs)
     ddp_trainer(max_time="00:01:00:00").fit(module(pl, training_step=training_step), loader(batches, 1))
     return len(purposes)
 

@@ -11,7 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch.distributed as dist
 
-from lightning_inputgrad._distributed.failures.meetings import Meetings
+from lightning_inputgrad._distributed.failures.rank_sync import RankSync
 from lightning_inputgrad._upstream import torch_private
 from tests.support.models import loader, module
 from tests.support.ranks import attempt, ddp_trainer, on_ranks
@@ -66,16 +66,16 @@ def test_a_file_store_does_not_grow_while_the_ranks_work():
     assert all(sizes[0] == sizes[2] for sizes in on_ranks(_file_store, 2))
 
 
-def _meetings(rank):
+def _sync(rank):
     counts = []
-    model = module(pl, on_train_batch_start=lambda *_: counts.append(Meetings.current.position.meetings))
+    model = module(pl, on_train_batch_start=lambda *_: counts.append(RankSync.current.position.meetings))
     saver = pl.callbacks.ModelCheckpoint(monitor="score", save_top_k=-1)
     ddp_trainer(saver, enable_checkpointing=True, val_check_interval=1).fit(model, loader(12), loader(7))
     return counts[2] - counts[1]
 
 
 def test_a_validation_with_a_checkpoint_has_few_meetings():
-    assert max(on_ranks(_meetings, 2)) <= 7
+    assert max(on_ranks(_sync, 2)) <= 7
 
 
 def test_the_collector_is_off_while_other_threads_frames_are_read(monkeypatch):

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from lightning_inputgrad import ops
 from tests.ops.cases import CASES, CONSTANTS, between_curves
+from tests.ops.forward.kernel.test_kernel import DTYPES, assert_near, with_gradients
 from tests.ops.oracle import ROWS, kernel_only, on_engines, rows, stock_partial
-from tests.ops.test_kernel import DTYPES, assert_near, with_gradients
 
 # These are replayed: matrices, windows, look-ups, complex numbers, special functions, and infinite masks.
 REPLAYED = (

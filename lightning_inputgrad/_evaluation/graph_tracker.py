@@ -1,4 +1,4 @@
-"""Ties together what depends on the program's own grad blocks: graphs for activations, and the ambiguity check."""
+"""Sends each backward pass of an evaluation through the ambiguity check, and tells ``Activations`` while one runs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -9,25 +9,25 @@ from torch import Tensor, nn
 
 from lightning_inputgrad._evaluation import grad_mode
 from lightning_inputgrad._evaluation.activations import Activations
+from lightning_inputgrad._evaluation.ambiguity import AmbiguityCheck
 from lightning_inputgrad._evaluation.freezing import Freeze
 from lightning_inputgrad._evaluation.grad_mode import Mode
-from lightning_inputgrad._evaluation.two_meanings import AmbiguityCheck
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._upstream.torch_private import BackwardPass
 from lightning_inputgrad._utils.graph import wrapping_backward
 
 
-class Recording:
+class GraphTracker:
     """Follows what autograd records for a frozen model, in this thread and inside its ``with`` block."""
 
-    def __init__(self, freeze: Freeze, modules: list[nn.Module], refuses_two_meanings: bool) -> None:
+    def __init__(self, freeze: Freeze, modules: list[nn.Module], checks_ambiguity: bool) -> None:
         self.freeze = freeze
         self.activations = Activations(freeze, modules)
         self.stock_mode = self.activations.stock_mode
-        self._check = AmbiguityCheck(self.stock_mode, freeze) if refuses_two_meanings else None
+        self._check = AmbiguityCheck(self.stock_mode, freeze) if checks_ambiguity else None
         self._stack = ExitStack()
 
-    def __enter__(self) -> "Recording":
+    def __enter__(self) -> "GraphTracker":
         self._stack.enter_context(self.activations)
         self._stack.enter_context(wrapping_backward(self._around_backward))
         return self

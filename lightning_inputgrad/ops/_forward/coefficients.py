@@ -1,6 +1,8 @@
 """Which derivatives a jet carries, as the tables that the product rule and the chain rule need.
 
-A jet is a tensor whose first axis holds the streams: the value, and then one derivative after another.
+A jet is a tensor whose first axis holds its coefficients: the value, and then one derivative after another. They are
+not divided by factorials. For ``u_t`` and ``u_xx`` they are ``(u, u_x, u_t, u_xx)``, and the last of a product is
+``a[0] b[3] + 2 a[1] b[1] + a[3] b[0]``.
 """
 
 import math
@@ -16,7 +18,7 @@ import torch
 from lightning_inputgrad.ops._protocol import Index
 
 
-class Term(NamedTuple):
+class Monomial(NamedTuple):
     """``weight * a[left] * b[right]``."""
 
     weight: int
@@ -25,19 +27,19 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Streams:
+class Coefficients:
     """Lower orders come first.
 
     Attributes:
-        orders: The order of each stream.
-        leibniz: For each stream of a product ``a * b``, its terms.
-        bell: ``bell[k, s]`` multiplies the k-th derivative of ``f`` in stream ``s`` of ``f(x)``, for ``k >= 2``.
+        orders: The order of each coefficient.
+        leibniz: For each coefficient of a product ``a * b``, its terms.
+        bell: ``bell[k, s]`` multiplies the k-th derivative of ``f`` in coefficient ``s`` of ``f(x)``, for ``k >= 2``.
             Its terms take ``left`` from ``bell[k - 1]``, or from ``x`` if that is 1, and ``right`` from ``x``.
     """
 
     orders: tuple[int, ...]
-    leibniz: tuple[tuple[Term, ...], ...]
-    bell: dict[tuple[int, int], tuple[Term, ...]]
+    leibniz: tuple[tuple[Monomial, ...], ...]
+    bell: dict[tuple[int, int], tuple[Monomial, ...]]
 
     def __len__(self) -> int:
         return len(self.orders)
@@ -56,15 +58,21 @@ class Streams:
 
 
 @lru_cache(64)
-def directional(directions: int, summed: int) -> Streams:
+def directional(directions: int, summed: int) -> Coefficients:
     """A slope along each direction. Then, unless ``summed`` is 0, the Laplacian over that many of the first."""
     orders = (0, *[1] * directions)
-    leibniz = ((Term(1, 0, 0),), *((Term(1, 0, stream), Term(1, stream, 0)) for stream in range(1, len(orders))))
+    leibniz = (
+        (Monomial(1, 0, 0),),
+        *((Monomial(1, 0, coeff), Monomial(1, coeff, 0)) for coeff in range(1, len(orders))),
+    )
     if not summed:
-        return Streams(orders, leibniz, {})
-    last, squares = len(orders), range(1, summed + 1)
-    terms = (Term(1, 0, last), *(Term(2, stream, stream) for stream in squares), Term(1, last, 0))
-    return Streams((*orders, 2), (*leibniz, terms), {(2, last): tuple(Term(1, stream, stream) for stream in squares)})
+        return Coefficients(orders, leibniz, {})
+    last = len(orders)
+    squares = range(1, summed + 1)
+    terms = (Monomial(1, 0, last), *(Monomial(2, coeff, coeff) for coeff in squares), Monomial(1, last, 0))
+    return Coefficients(
+        (*orders, 2), (*leibniz, terms), {(2, last): tuple(Monomial(1, coeff, coeff) for coeff in squares)}
+    )
 
 
 @lru_cache(256)
@@ -76,27 +84,29 @@ def closure(wanted: tuple[Index, ...]) -> tuple[Index, ...]:
 
 
 @lru_cache(64)
-def mixed(indices: tuple[Index, ...]) -> Streams:
-    """One stream for each of ``indices``, which is a ``closure``."""
-    at = {index: stream for stream, index in enumerate(indices)}
-    leibniz = tuple(tuple(Term(weight, at[a], at[b]) for weight, a, b in _splits(index)) for index in indices)
+def mixed(indices: tuple[Index, ...]) -> Coefficients:
+    """One coefficient for each of ``indices``, which is a ``closure``."""
+    at = {index: coeff for coeff, index in enumerate(indices)}
+    leibniz = tuple(tuple(Monomial(weight, at[a], at[b]) for weight, a, b in _splits(index)) for index in indices)
     bell = {}
     for k, index in product(range(2, len(indices[-1]) + 1), indices):
         if len(index) >= k:
             # The factor that holds one chosen direction is split off. The rarest one gives the fewest terms.
             position = index.index(min(index, key=index.count))
             splits = _splits(index[:position] + index[position + 1 :])
-            terms = [Term(w, at[a], at[tuple(sorted((*b, index[position])))]) for w, a, b in splits if len(a) >= k - 1]
+            terms = [
+                Monomial(w, at[a], at[tuple(sorted((*b, index[position])))]) for w, a, b in splits if len(a) >= k - 1
+            ]
             bell[k, at[index]] = symmetric(terms) if k == 2 else tuple(terms)
-    return Streams(tuple(map(len, indices)), leibniz, bell)
+    return Coefficients(tuple(map(len, indices)), leibniz, bell)
 
 
-def symmetric(terms: Iterable[Term]) -> tuple[Term, ...]:
+def symmetric(terms: Iterable[Monomial]) -> tuple[Monomial, ...]:
     """The same sum in fewer terms, where both factors come from one jet."""
     weights: Counter[tuple[int, int]] = Counter()
     for weight, left, right in terms:
         weights[min(left, right), max(left, right)] += weight
-    return tuple(Term(weight, *pair) for pair, weight in weights.items())
+    return tuple(Monomial(weight, *pair) for pair, weight in weights.items())
 
 
 def _splits(index: Index) -> Iterator[tuple[int, Index, Index]]:

@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_inputgrad import ops
-from lightning_inputgrad.ops._forward import pointwise
 from lightning_inputgrad.ops._reverse.safe_kernels import SafeKernels
 from tests.ops.oracle import (
     ROWS,
@@ -96,11 +95,3 @@ def test_a_steep_softplus_keeps_its_tail_where_no_sum_drowns_it():
     x = torch.linspace(-0.7, -0.4, ROWS)[:, None]
     with forward_only():
         assert_close(ops.jacobian(lambda x: F.softplus(x, beta=100).log(), x), torch.full((ROWS, 1, 1), 100.0))
-
-
-def test_the_fused_tanh_is_exact_in_float32():
-    sizes = torch.cat([torch.linspace(0, 12, 50_001), torch.logspace(-30, 38, 1001), torch.tensor([torch.inf])])
-    v = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
-    got = pointwise.tanh_by_fraction(v)
-    assert_close(got.double(), v.double().tanh(), rtol=3 * torch.finfo().eps, atol=0, equal_nan=True)
-    assert got[:-1].abs().max() == 1

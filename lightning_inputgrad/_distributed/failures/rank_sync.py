@@ -1,10 +1,10 @@
-"""Meeting points for ranks, on the c10d store.
+"""Lets the ranks wait for each other in a way that a failure can interrupt.
 
-A rank that waits in a collective can be told nothing, so ranks first meet in the store and enter a collective only once
-all of them are known to be on their way into the same one. This works alike on every backend.
+A rank that waits in a collective can be told nothing. So the ranks first *meet*: they wait in the c10d store, where
+they also see failures, until all are on their way into the same collective. This works alike on every backend.
 
-Each rank adds itself and a hash of its purpose to one counter. The last to arrive releases the others, and tells them
-whether the hashes agreed.
+Each rank adds itself and a hash of its *purpose*, such as "the start of the evaluation", to one counter. The last to
+arrive releases the others, and tells them whether the hashes agreed.
 """
 
 import pickle
@@ -25,7 +25,7 @@ import torch.distributed as dist
 from lightning_inputgrad._distributed.failures import diagnosis
 from lightning_inputgrad._distributed.failures.diagnosis import STANDSTILL_TICKS, Failure
 from lightning_inputgrad._distributed.failures.store import BRIEF_TICKS, Clock, Store, StoreLost, StoreSilent
-from lightning_inputgrad._distributed.failures.watchdog import FAREWELL, Phase, Position, Watchdog
+from lightning_inputgrad._distributed.failures.watchdog import PEERS_DONE, Phase, Position, Watchdog
 from lightning_inputgrad._upstream import torch_private
 from lightning_inputgrad._utils.patching import replaced
 
@@ -36,8 +36,11 @@ _MOST_RANKS = 2**20
 _HASHES = 2**22
 # Below 1, so that the error that names a rank comes before that of the backend.
 _SHARE_OF_GROUP_TIMEOUT = 0.9
-# The most device memory that an exchange takes, whatever the size of the pickles, and what its first round sends.
-_DEVICE_BYTES, _FIRST_BYTES, _HEADER_BYTES = 2**22, 2**14, 8
+# The most device memory that an exchange takes, whatever the size of the pickles.
+_DEVICE_BYTES = 2**22
+# What its first round sends. Most pickles fit, and then take one collective.
+_FIRST_BYTES = 2**14
+_HEADER_BYTES = 8
 
 
 class RankSyncError(RuntimeError):
@@ -48,8 +51,8 @@ class _RemoteTraceback(Exception):
     """Shows where another rank failed, as the cause of a ``RankSyncError``."""
 
 
-class Alone:
-    """Stands for the meetings of a process that has no peers."""
+class SingleRank:
+    """Stands in for ``RankSync`` in a process that has no peers."""
 
     rank = 0
     world_size = 1
@@ -64,41 +67,50 @@ class Alone:
         return [payload]
 
 
-class Meetings:
-    """Lets the ranks of the default group wait for each other without ever waiting in vain."""
+class RankSync:
+    """One for each rank and Trainer call. Every wait in it ends with all ranks present, or with ``RankSyncError``.
 
-    # Those of the Trainer call that is running, and those of the last call if it failed.
-    current: ClassVar["Meetings | None"] = None
-    _failed: ClassVar["Meetings | None"] = None
+    All ranks have made the same number of meetings between two calls of its methods, unless one has failed.
+    """
+
+    # That of the Trainer call that is running, and that of the last call if it failed.
+    current: ClassVar["RankSync | None"] = None
+    _failed: ClassVar["RankSync | None"] = None
 
     def __init__(self, store: Store, timeout: float | None, device: torch.device) -> None:
-        self.store, self.rank, self.world_size = store, store.rank, store.world_size
+        self.store = store
+        self.rank = store.rank
+        self.world_size = store.world_size
         self.position = Position()
         self.watchdog = Watchdog(store, self.position)
-        self._timeout, self._device = timeout, device
-        self._outer: Meetings | None = None
+        self._timeout = timeout
+        self._device = device
+        self._outer: RankSync | None = None
         self._has_unfinished_collective = False
         self._reported: Failure | None = None
 
     @classmethod
-    def open(cls, timeout: float | None, device: torch.device) -> "Meetings":
+    def open(cls, timeout: float | None, device: torch.device) -> "RankSync":
         """Every rank of the default group must call this."""
-        client, rank, world_size = torch_private.default_store(), dist.get_rank(), dist.get_world_size()
+        client = torch_private.default_store()
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
         prefix = f"inputgrad/{uuid.uuid4().hex}"
         if rank == 0:
             Store.create_keys(client, prefix, world_size)
         prefix = gather_pickles(pickle.dumps(prefix), device)[0]
         if cls._failed is not None:  # all ranks have come this far, so none needs it any more
             cls._failed.forget()
-        meetings = cls(Store(client, prefix, rank, world_size), timeout, device)
-        meetings._outer = cls.current  # a hook may run another Trainer
-        cls.current, cls._failed = meetings, None
-        return meetings
+        sync = cls(Store(client, prefix, rank, world_size), timeout, device)
+        sync._outer = cls.current  # a hook may run another Trainer
+        cls.current = sync
+        cls._failed = None
+        return sync
 
     def close(self) -> None:
-        Meetings.current = self._outer
+        RankSync.current = self._outer
         if self.has_stopped:
-            Meetings._failed = self  # its watchdog goes on telling the others that this rank is alive
+            RankSync._failed = self  # its watchdog goes on telling the others that this rank is alive
             return
         self.watchdog.retire()
         with suppress(StoreLost):
@@ -178,7 +190,8 @@ class Meetings:
     def _arrive(self, purpose: str, limit: float) -> bool:
         """Returns whether all ranks have come for the same purpose."""
         self.position.meetings += 1
-        store, number = self.store, str(self.position.meetings).encode()
+        store = self.store
+        number = str(self.position.meetings).encode()
         share = 1 + _MOST_RANKS * (zlib.crc32(purpose.encode()) % _HASHES)
         if self.watchdog.was_left_behind:
             return self._pass_alone(purpose)
@@ -192,19 +205,21 @@ class Meetings:
             (release,) = store.ask(partial(store.read, "release"), limit)
             if release.partition(b" ")[0] == number:
                 return release.endswith(b"agree")
-            if release == FAREWELL:
+            if release == PEERS_DONE:
                 return self._pass_alone(purpose)
             self.raise_if_failed()
         raise AssertionError("The polls have no end.")
 
     def _pass_alone(self, purpose: str) -> bool:
+        """The others have finished without this rank. That is fine only if it was about to finish too."""
         if not self.position.in_last_meeting:
             raise RankSyncError(f"Rank {self.rank} reached {purpose}, but other ranks have ended their Trainer call.")
         return True
 
     def _polls(self) -> Iterator[None]:
         """Yields after growing pauses. The more ranks ask the store, the less often each does."""
-        pause, longest = 8e-5 * self.world_size, max(0.02, self.world_size / 1000)
+        pause = 8e-5 * self.world_size
+        longest = max(0.02, self.world_size / 1000)
         while True:
             time.sleep(pause)
             yield
@@ -216,7 +231,8 @@ class Meetings:
 
     def _await_device(self, purpose: str, limit: float) -> None:
         """NCCL's calls return at once. A rank has arrived only when none is left that our next one could pair with."""
-        drained, clock = self._drain(), Clock(self.store.tick)
+        drained = self._drain()
+        clock = Clock(self.store.tick)
         if drained is None:
             return
         while wait([drained], self.store.tick / 10).not_done:
@@ -234,7 +250,9 @@ class Meetings:
 
     def _await_work(self, purpose: str, work: Any) -> None:
         """All ranks have met, but an unmatched collective that did not block may lie ahead of ours in the queue."""
-        clock, limit, pause = Clock(self.store.tick), self.limit(), 2e-5
+        clock = Clock(self.store.tick)
+        limit = self.limit()
+        pause = 2e-5
         while not work.is_completed():
             time.sleep(pause := min(1.3 * pause, 0.02))
             # A rank that has failed since has probably started this collective too, so it may still end well.
@@ -297,7 +315,8 @@ def gather_pickles(
     data: bytes, device: torch.device | None = None, wait: Callable[[Any], object] = lambda work: work.wait()
 ) -> list[Any]:
     """What each rank has pickled. It passes through ``device`` only if it must. Small ones take one collective."""
-    backends, world_size = dist.get_backend_config(), dist.get_world_size()
+    backends = dist.get_backend_config()
+    world_size = dist.get_world_size()
     device = torch.device("cpu") if "cpu:" in backends else device or torch.device(backends.partition(":")[0])
     longest_piece = _DEVICE_BYTES // (world_size + 1)
     received = [bytearray() for _ in range(world_size)]
@@ -311,7 +330,8 @@ def gather_pickles(
 
     # The first piece begins with the size of the pickle.
     length = min(_FIRST_BYTES, longest_piece)
-    sizes, start = [length] * world_size, length - _HEADER_BYTES
+    sizes = [length] * world_size
+    start = length - _HEADER_BYTES
     send(len(data).to_bytes(_HEADER_BYTES, "little") + data[:start], length)
     sizes = [int.from_bytes(whole[:_HEADER_BYTES], "little") for whole in received]
     for whole in received:
