@@ -112,6 +112,7 @@ def test_public_names():
         "check",
         "derivatives",
         "divergence",
+        "explain",
         "grad",
         "hessian",
         "jacobian",

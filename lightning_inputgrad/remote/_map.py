@@ -4,11 +4,12 @@ import pickle
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from io import BytesIO
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_inputgrad._utils.containers import map_tensors
 from lightning_inputgrad._utils.graph import is_recording
@@ -29,7 +30,7 @@ def process_map(fn: Callable[[Tensor], T], tensors: Iterable[Tensor], executor: 
         tensors: The items. They need not be leaves.
         executor: It must stay open until the backward pass has run.
 
-    Example:
+    Examples:
         >>> from concurrent.futures import ProcessPoolExecutor
         >>> from multiprocessing import get_context
         >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
@@ -67,14 +68,26 @@ def _call_in_thread(fn: Callable[[Tensor], T], grad_enabled: bool, item: Tensor)
         return fn(item)
 
 
+class _WithPresentFlags(pickle.Pickler):
+    """In an evaluation, a pickle holds the user's own flags. A worker needs the parameters as frozen as ours are."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj).__reduce_ex__ is not nn.Parameter.__reduce_ex__:
+            return NotImplemented
+        rebuild, (data, _, *rest) = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return rebuild, (data, obj.requires_grad, *rest)
+
+
 def _pickled(fn: object) -> bytes:
+    file = BytesIO()
     try:
-        return pickle.dumps(fn)
+        _WithPresentFlags(file).dump(fn)
     except Exception as error:
         raise TypeError(
             f"Cannot pickle `fn` to send it to the workers ({error}). Use a top-level function or a "
             "`torch.nn.Module` in place of a lambda or a local function."
         ) from error
+    return file.getvalue()
 
 
 class _MappedCall:

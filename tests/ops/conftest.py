@@ -8,7 +8,7 @@ from tests.ops import oracle
 
 
 def is_large(call, name):
-    return call._points.count > 5 if name == "kernel" else call._points.count * call._cost.streams >= 100
+    return call._points.count > 5 if name == "kernel" else call._points.count * call._cost.coeffs >= 100
 
 
 @pytest.fixture(autouse=True)

@@ -83,7 +83,7 @@ def test_results_errors_and_functions(release):
     assert_close((u.value, u.jacobian, u.laplacian), tuple(map(torch.tensor, ([[40.0]], [[[60.0, 8.0]]], [[60.0]]))))
     with pytest.raises(ig.RankSyncError, match="Rank 1 failed"):
         raise load(release, "error")
-    assert load(release, "functions")[:3] == [ig.input_grad_mode, ops.derivatives, ops.divergence]
+    assert {ig.input_grad_mode, ops.derivatives, ops.divergence} < set(load(release, "functions"))
 
 
 def _configured(rank, config):

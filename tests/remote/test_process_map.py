@@ -98,6 +98,14 @@ def test_graph_exists_only_where_one_process_has_one(pool):
     assert process_map(net, [], pool) == []
 
 
+def test_only_the_kept_parameters_of_a_frozen_model_get_gradients(pool):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    x = torch.rand(3, 2)
+    with input_grad_mode(net, keep_trainable="1.*"):
+        got = torch.autograd.grad(process_map(net, [x], pool)[0].sum(), net[1].weight)
+    assert_close(got, torch.autograd.grad(net(x).sum(), net[1].weight))
+
+
 def meeting(folder, x):
     """Returns only if another worker is in the same pass at the same time."""
 
