@@ -5,7 +5,8 @@ PYTEST = -m pytest -n 2 $(ARGS)
 # Keeps freed memory in the process. Otherwise page faults decide the timings.
 ALLOCATOR = MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test lint smoke benchmark gpu-report test-simulated-gpu test-oldest-lightning test-oldest test-newest test-without-lightning
+.PHONY: demo test test-quick format lint docs smoke benchmark gpu-report
+.PHONY: test-simulated-gpu test-oldest-lightning test-oldest test-newest test-without-lightning
 
 demo: .venv/ready
 	.venv/bin/python examples/burgers_pinn.py $(ARGS)
@@ -13,14 +14,31 @@ demo: .venv/ready
 test: .venv/ready
 	.venv/bin/python $(PYTEST)
 
+QUICK = lightning_inputgrad/metrics lightning_inputgrad/ops tests/evaluation tests/metrics tests/upstream tests/test_layers.py \
+	tests/test_stages.py tests/distributed/test_logging.py tests/ops/forward/test_rules.py tests/ops/forward/test_scripts.py \
+	tests/ops/reverse tests/ops/test_same_answer.py
+test-quick: .venv/ready
+	.venv/bin/python $(PYTEST) $(QUICK)
+
 # The smoke test is among these. On real cards, the same tests run under `make test`.
 test-simulated-gpu: .venv/ready
 	.venv/bin/python $(PYTEST) --simulate-gpu -m gpu tests
+
+format: .venv/ready
+	.venv/bin/ruff check --fix-only .
+	.venv/bin/ruff format .
 
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# MkDocs reads one folder, and the pages link to files beside theirs.
+docs: .venv/ready
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples build/manual
+	.venv/bin/mkdocs build --strict
 
 # `make smoke ARGS=--require-gpus` fails where it would fall back to the CPU.
 smoke: .venv/ready

@@ -29,20 +29,22 @@ class InputGradCallback(HasOptions, AnyCallback):
     Args:
         inputs: Batch entries to hand over as fresh leaves that require grad, after cast and device transfer: ``True``
             for every floating-point tensor, or a key, index, attribute name or dotted path, or a list of them.
-        keep_trainable: Glob patterns of parameter names to leave unfrozen. Their pending ``.grad`` is put back.
-        stages: Where to act. ``"validate"`` includes the sanity check and validation inside ``fit``.
+        keep_trainable: Glob patterns such as ``"head.*"``, for parameters to leave unfrozen. Their pending ``.grad`` is
+            put back. It is refused with DDP's ``static_graph=True``.
+        stages: Any of ``"validate"``, ``"test"`` and ``"predict"``. The first includes the sanity check and ``fit``.
         enable_grad: By default grad mode is on, and a derivative raises if stock Lightning and training would give it
             different values. ``True`` picks the value of training. ``False`` keeps Lightning's ``no_grad`` around the
             program's own ``torch.enable_grad()`` blocks.
-        seed: Makes every evaluation draw the same random numbers, and different ones in each batch.
+        seed: Seeds torch, NumPy and Python for each batch, so that every evaluation draws the same numbers and takes
+            none from training. It does not cover ``val_dataloader()`` or a loader's workers.
         ordered: Evaluate the batches of one process, dealt out whole, and return its list from ``predict``. Off by
             default.
         exact_sharding: Evaluate each sample once, which is the default. ``False`` keeps Lightning's padding.
         stop_at_shortest: End a training epoch on all ranks when the first one runs out of batches. Off by default.
         sync_timeout: How long a rank may make no progress in an evaluation before the others raise ``RankSyncError``.
-            The default is nine tenths of the process group's ``timeout``.
+            The default is nine tenths of the process group's ``timeout``, so 27 minutes unless you set that.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(callbacks=[InputGradCallback(inputs="positions")])
     """
 

@@ -19,12 +19,12 @@ class PlotCallback(AnyCallback):
 
     A figure has the name of its metric's attribute as its title, and shows the data of all ranks. It goes to
     TensorBoard, Weights & Biases and MLflow. Without one of those, it becomes a PNG file in ``plots/`` under
-    ``trainer.log_dir``.
+    ``trainer.log_dir``. It needs matplotlib.
 
     Args:
         every_n_epochs: How often to plot during ``fit``.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(callbacks=[PlotCallback(every_n_epochs=10)])
     """
 

@@ -39,7 +39,7 @@ class InputGradStrategyMixin(HasOptions):
         seed: As for ``InputGradCallback``.
         **kwargs: Passed on to the strategy.
 
-    Example:
+    Examples:
         >>> from pytorch_lightning import Trainer
         >>> from pytorch_lightning.strategies import DDPStrategy
         >>> class MyStrategy(InputGradStrategyMixin, DDPStrategy): ...

@@ -20,7 +20,7 @@ def gather(items: Iterable[T]) -> list[T]:
     """Return the entries of all ranks. Every rank must call this, also one that has no entries.
 
     In a hook of an evaluation with ``ordered=True``, a list with one entry for each batch or for each sample comes back
-    as the list of one process.
+    as the list of one process. Without a process group, it returns this process's entries.
 
     Args:
         items: This rank's entries. Each may be anything that can be pickled, and their shapes may differ.
@@ -28,7 +28,7 @@ def gather(items: Iterable[T]) -> list[T]:
     Returns:
         The first entry of each rank, then the second of each, and so on. Tensors are detached and on the CPU.
 
-    Example:
+    Examples:
         >>> gather(["without a process group", "the entries stay as they are"])
         ['without a process group', 'the entries stay as they are']
     """

@@ -45,7 +45,7 @@ def input_grad_mode(model: nn.Module, keep_trainable: str | Iterable[str] = ()) 
     Yields:
         The module to call. It bypasses DDP and keeps Fabric's precision.
 
-    Example:
+    Examples:
         >>> net, x = torch.nn.Linear(2, 1), torch.ones(1, 2, requires_grad=True)
         >>> with torch.no_grad(), input_grad_mode(net) as model:
         ...     model(x).sum().backward()

@@ -58,7 +58,7 @@ def _home_of(tensor: Tensor) -> torch.device:
 class RelativeL2Error(Float64Metric):
     """The norm of the error over the norm of the target, over all samples seen. NaN if there are none.
 
-    Example:
+    Examples:
         >>> metric = RelativeL2Error()
         >>> metric.update(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0]))
         >>> metric.compute().item()
@@ -74,6 +74,7 @@ class RelativeL2Error(Float64Metric):
         self._add_total("squared_target")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
+        """``preds`` and ``target`` have the same shape."""
         check_shapes(preds, target)
         self.squared_error = self.squared_error + magnitudes_of(widened(preds) - widened(target)).square().sum()
         self.squared_target = self.squared_target + magnitudes_of(target).square().sum()
@@ -92,7 +93,7 @@ class ResidualNorm(Float64Metric):
     Args:
         p: A positive number; ``float("inf")`` gives the maximum.
 
-    Example:
+    Examples:
         >>> ResidualNorm(p=1)(torch.tensor([-1.0, 3.0])).item()
         2.0
     """
@@ -117,6 +118,7 @@ class ResidualNorm(Float64Metric):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def update(self, residual: Tensor) -> None:
+        """``residual`` has any shape, and each entry counts once."""
         if residual.numel():
             total = getattr(self, self._total)
             magnitudes = magnitudes_of(residual)

@@ -87,7 +87,7 @@ class ResidualMap(_Sampling):
         keep: How many points ``plot()`` draws at most.
         names: A letter or a word for each column of the points, such as ``"xt"``. They label the axes.
 
-    Example:
+    Examples:
         >>> metric = ResidualMap(worst=2)
         >>> metric.update(torch.tensor([[0.0, 0.5], [1.0, 0.25], [2.0, 0.0]]), torch.tensor([0.5, -2.0, 0.25]))
         >>> {name: value.tolist() for name, value in metric.compute().items()}
@@ -178,7 +178,7 @@ class Parity(_Sampling):
     Args:
         keep: How many pairs ``plot()`` draws at most.
 
-    Example:
+    Examples:
         >>> metric = Parity()
         >>> metric.update(torch.tensor([[1.0, 4.0]]), torch.tensor([[1.0, 2.0]]))
         >>> metric.compute()["mae"].item()

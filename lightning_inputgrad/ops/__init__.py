@@ -1,9 +1,10 @@
 """Derivatives of a function with respect to its input points.
 
-``fn`` maps points ``(..., D)`` to ``(..., C)``, each point on its own. It may return complex numbers. A result carries
-a graph if ``x`` or something that ``fn`` uses requires grad, unless ``create_graph=False``. On many points, derivatives
-are carried forward through ``fn`` by Taylor-mode differentiation, in small chunks. ``explain`` tells
-which engine runs, and why.
+``fn`` maps points ``(..., D)`` to ``(..., C)``, each point on its own. It may return complex numbers.
+
+A result has a graph if grad mode is on and ``x`` or something that ``fn`` uses requires grad. One function therefore
+serves training and evaluation, and calls can be nested. ``create_graph=False`` gives no graph, and ``True`` gives one
+even under ``no_grad``.
 """
 
 from lightning_inputgrad._utils.patching import publish

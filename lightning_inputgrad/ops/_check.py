@@ -78,9 +78,16 @@ def check(
         point_dims: How many trailing axes of ``x`` make one point.
 
     Returns:
-        The findings, each with a ``kind``, a ``derivative`` and a ``point``. A sound model has none.
+        The findings. A sound model has none. Each has a ``kind``, a ``derivative`` and a ``point``, and prints as a
+            sentence with the likely cause. The kinds are:
 
-    Example:
+            - ``"mismatch"``: Autograd and finite differences disagree by more than 2% at a fifth of the points.
+            - ``"zero"``: A wanted derivative is zero everywhere.
+            - ``"not_finite"``: A derivative, or the value if ``derivative`` is ``None``, is infinite or NaN.
+            - ``"coupled"``: Points depend on each other, if only by detached statistics. No differences are taken.
+            - ``"random"``: Two calls differ, so nothing else is reported.
+
+    Examples:
         >>> for finding in check(lambda p: p[:, 0].relu() * p[:, 1].exp(), torch.rand(50, 2), ["t", "xx"], "xt"):
         ...     print(finding.kind, finding.derivative)
         zero xx

@@ -51,7 +51,7 @@ def explain(
     Returns:
         ``.engine``, which is ``"kernel"``, ``"replay"`` or ``"autograd"``, and ``.reason``. ``str()`` gives a sentence.
 
-    Example:
+    Examples:
         >>> explain(lambda p: p.cummax(1).values, torch.rand(1000, 2)).engine
         'autograd'
     """

@@ -39,7 +39,7 @@ def grad(y: Tensor, x: Tensor | Sequence[Tensor], *, create_graph: bool | None =
     Returns:
         A tensor in the shape of ``x``, or a tuple of them.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
         >>> grad(grad(x**3, x), x).tolist()
         [6.0, 12.0]

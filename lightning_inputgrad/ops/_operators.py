@@ -45,12 +45,12 @@ def derivatives(
         dims: The columns of ``x`` that the Laplacian sums over. The default is all, and the Jacobian always has all.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         ``.value`` of shape ``(..., C)``, ``.jacobian`` of shape ``(..., C, D)`` and ``.laplacian`` like the value.
 
-    Example:
+    Examples:
         >>> u = derivatives(lambda p: p[:, :1] ** 3 * p[:, 1:], torch.tensor([[2.0, 5.0]]), dims=[0])
         >>> u.value.tolist(), u.jacobian.tolist(), u.laplacian.tolist()
         ([[40.0]], [[[60.0, 8.0]]], [[60.0]])
@@ -82,16 +82,16 @@ def laplacian(
         fn: A function or module, in which no point depends on another.
         x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
         dims: The columns of ``x`` to sum over. The default is all.
-        probes: Estimate the result from that many random sign vectors for each point, or take the mean over your own
-            constant vectors, ``(count, ..., len(dims))``.
+        probes: Estimate the result without bias from that many random sign vectors for each point, at most 10,000. A
+            tensor ``(count, ..., len(dims))`` gives the mean over your own vectors, which count as constants.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         A tensor of shape ``(..., C)``, like ``fn(x)``.
 
-    Example:
+    Examples:
         >>> laplacian(lambda p: p.square().sum(1, keepdim=True), torch.ones(1, 3)).tolist()
         [[6.0]]
     """
@@ -121,13 +121,13 @@ def jacobian(
         dims: The columns of ``x`` to differentiate by. The default is all.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         A tensor of shape ``(..., C, D)``. It ends in the axes of one point, or with ``dims`` or a tuple in one axis of
         columns.
 
-    Example:
+    Examples:
         >>> jacobian(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [[[2.0, 0.0], [0.0, 4.0]]]
     """
@@ -155,16 +155,16 @@ def divergence(
         fn: A function or module, in which no point depends on another.
         x: The points, ``(..., D)``, or a tuple of such tensors for ``fn(*x)``.
         dims: One column of ``x`` for each output. The default is all, in order.
-        probes: Estimate the result from that many random sign vectors for each point, or take the mean over your own
-            constant vectors, ``(count, ..., len(dims))``.
+        probes: Estimate the result without bias from that many random sign vectors for each point, at most 10,000. A
+            tensor ``(count, ..., len(dims))`` gives the mean over your own vectors, which count as constants.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         One number for each point, ``(...)``.
 
-    Example:
+    Examples:
         >>> divergence(torch.square, torch.tensor([[1.0, 2.0]])).tolist()
         [6.0]
     """
@@ -212,13 +212,13 @@ def hessian(
             ``(atoms, D)``, and ``fn`` returns one number for each structure.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         A tensor of shape ``(..., C, D, D)``, which ends in the axes of one point twice, or with ``dims`` in two axes of
         columns. With ``batch``, a list with an ``(n, D, n, D)`` tensor for each structure of ``n`` atoms.
 
-    Example:
+    Examples:
         >>> hessian(lambda p: p[:, :1] * p[:, 1:], torch.ones(1, 2)).tolist()
         [[[[0.0, 1.0], [1.0, 0.0]]]]
     """
@@ -256,12 +256,12 @@ def partials(
         names: A letter or a word for each column of ``x``, such as ``"xt"`` or ``["spot", "vol"]``.
         point_dims: How many trailing axes of ``x`` make one point.
         create_graph: Whether the result has a graph. By default it does if grad mode is on and anything requires grad.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         A tensor of shape ``(..., C)`` for each entry of ``wanted``.
 
-    Example:
+    Examples:
         >>> u, u_t, u_xxx = partials(lambda p: p[:, :1] ** 3 * p[:, 1:], torch.ones(1, 2), ["", "t", "xxx"], "xt")
         >>> u.item(), u_t.item(), u_xxx.item()
         (1.0, 1.0, 6.0)

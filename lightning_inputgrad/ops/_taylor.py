@@ -54,12 +54,12 @@ def taylor(
         wanted: The highest derivatives that will be taken, as for ``partials``, or an int for all up to that order.
         names: A letter or a word for each column of ``x``.
         point_dims: How many trailing axes of ``x`` make one point.
-        fused: Compile the activations of the forward path.
+        fused: Wait for a compiler. The kernel then runs from the first call, and a replay compiles its activations.
 
     Returns:
         What ``fn`` returns: a tensor, or tensors in tuples, dictionaries and other containers.
 
-    Example:
+    Examples:
         >>> x = torch.full((10_000, 1), 2.0, requires_grad=True)
         >>> u = taylor(lambda x: x**3, x, 2)
         >>> (u_x,) = torch.autograd.grad(u.sum(), x, create_graph=True)

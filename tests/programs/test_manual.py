@@ -1,8 +1,10 @@
+import pkgutil
 import re
 
 import pytest
 
 import lightning_inputgrad
+from lightning_inputgrad import ops
 from tests.support.commands import ROOT, run_python, run_script
 
 PAGES = {
@@ -19,7 +21,8 @@ def blocks_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("docs") and blocks_of(page)])
 def test_the_python_blocks_of_a_page_run_as_one_script(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks_of(page)))
+    # A reader trains the hard PDE for a minute.
+    script.write_text("\n".join(blocks_of(page)).replace("STEPS = 2000", "STEPS = 20"))
     if page in LAUNCHING:
         codes, output = run_python([script])
         assert codes == [0], output
@@ -44,6 +47,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_has_every_public_module():
+    public = {module.name for module in pkgutil.iter_modules(lightning_inputgrad.__path__) if module.name[0] != "_"}
+    listed = re.findall(r"^::: lightning_inputgrad\.?(\w*)$", PAGES["docs/reference.md"], re.MULTILINE)
+    assert set(listed) == {"", *public}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_operators_that_a_page_names_exist(page):
+    assert set(re.findall(r"`ops\.(\w+)[`(]", PAGES[page])) <= set(ops.__all__)
 
 
 def test_the_version_is_that_of_the_project():
