@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from lightning_inputgrad import InputGradCallback, input_grad_mode, ops
+from tests.support import gpus
 from tests.support.models import as_batches, module, trainer
 
 TOKENS = torch.tensor([[1, 4, 2], [0, 3, 3]])
@@ -75,7 +76,7 @@ def exported(net, tokens):
     with torch.enable_grad():
         output = net(tokens)
         assert b"inputgrad" not in pickle.dumps(net)
-    return torch.from_numpy((2 * output).numpy())
+    return torch.from_numpy((2 * output).cpu().numpy())
 
 
 def captum(kind, layer, **options):
@@ -109,6 +110,8 @@ def predicted(program, *callbacks, **options):
 @pytest.mark.parametrize("enable_grad", [None, False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_equals_stock_lightning(name, enable_grad, accelerator):
+    if name == "compiled" and gpus.is_simulated:
+        pytest.skip("not run: torch's compiler does not work on the simulated GPU")
     ours = predicted(PROGRAMS[name], InputGradCallback(enable_grad=enable_grad), accelerator=accelerator)
     assert_close(ours, predicted(PROGRAMS[name], inference_mode=False))
     assert not nn.modules.module._global_forward_hooks

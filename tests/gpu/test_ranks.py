@@ -56,7 +56,10 @@ def _logged(rank, count, on_gpu):
     model = module(pl, step=step, on_test_epoch_end=at_end)
     model.error, model.norm, model.joined = RelativeL2Error(), ResidualNorm(), torchmetrics.CatMetric()
     model.auroc, model.pearson = torchmetrics.AUROC("binary"), torchmetrics.PearsonCorrCoef()
-    lightning = gpu_trainer() if on_gpu else trainer(pl, strategy=InputGradDDPStrategy())
+    # Without `ordered`, a single sample would run on every rank.
+    lightning = (
+        gpu_trainer(strategy={"ordered": count == 1}) if on_gpu else trainer(pl, strategy=InputGradDDPStrategy())
+    )
     return lightning.test(model, loader(count), verbose=False)
 
 
@@ -252,12 +255,13 @@ def test_validation_does_not_reset_the_dropout_of_cudnn():
 def _users_collectives(rank):
     def step(self, x):
         self.log("step", x.mean(), on_step=True, on_epoch=False, sync_dist=True)
-        rows.extend(self.all_gather(x).t().flatten().tolist())
+        own.append(x)
 
     def end(self):
+        rows.extend(self.all_gather(torch.cat(own)).flatten().tolist())
         dist.all_gather([torch.empty(1 + rank, device=self.device)] * 2, torch.ones(1 + rank, device=self.device))
 
-    rows = []
+    own, rows = [], []
     with pytest.raises(RankSyncError, match="exact_sharding=False"):
         gpu_trainer().test(module(pl, step=step, on_test_epoch_end=end), DataLoader(torch.arange(9.0), 4))
     return rows

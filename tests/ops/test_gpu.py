@@ -195,8 +195,14 @@ class RoundedProduct(torch.autograd.Function):
         return RoundedProduct.apply(gradient, b.T), RoundedProduct.apply(a.T, gradient)
 
 
-def test_tf32_causes_no_finding_and_no_error(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_tf32_causes_no_finding_and_no_error(tf32):
     first, second, third = (torch.randn(shape, device="cuda") / 4 for shape in [(3, 32), (32, 32), (32, 1)])
 
     def fn(x):

@@ -87,7 +87,7 @@ class Memory:
             self.content = value if layout == self.layout else self._with_part(program, layout, value)
         except Unsupported:
             self.content = None  # no loss, as long as `fn` goes on with that view only
-        self.writes = self.writes + 1
+        self.writes += 1
         self.has_gradient = self.has_gradient or value.has_gradient
 
     def _with_part(self, program: Program, view: Layout, value: Value) -> Value:

@@ -26,7 +26,7 @@ REAL = {complex_dtype: real_dtype for real_dtype, complex_dtype in COMPLEX.items
 
 # With fewer inputs, multiplying out their unit vectors costs nothing worth saving.
 _FEWEST_PLAIN_INPUTS = 32
-
+# The bound on a program's `memo`.
 _MOST_ANSWERS = 64
 
 # For each output, the lowest order of its derivatives that a loss uses. Infinite if it uses none.
@@ -42,8 +42,7 @@ class Value(NamedTuple):
         axis: Where its rows are. That axis may be a multiple of their number, with each row's entries together.
         degree: Its degree as a polynomial in the input. At 0 it has only one coefficient.
         has_gradient: Whether autograd would follow it.
-        batch_repeats: How often ``axis`` runs through all rows. It is ``L`` after ``(L, N, E)`` is viewed as ``(L * N,
-            E)``.
+        batch_repeats: How often ``axis`` runs through all rows. Viewing ``(L, N, E)`` as a matrix makes it ``L``.
     """
 
     slot: int
@@ -207,8 +206,8 @@ class Program:
             if type(step) in (steps.Linear, steps.MatrixProduct):
                 multiply_adds += widths[writes] * self.values[reads[0]].shape[-1]
             if not step.is_view:
-                entries = entries + widths.get(writes, 0)
-                computing = computing + 1
+                entries += widths.get(writes, 0)
+                computing += 1
         outputs = sum(output.shape[1] * (2 if output.dtype.is_complex else 1) for output in self.outputs)
         mean = sum(widths.values()) // len(widths)
         return Size(multiply_adds, entries, max(computing, 1), outputs, max(widths.values()), mean)

@@ -226,11 +226,11 @@ class Replay(Backend):
         return Setting(self._job.coeffs, self._fused, self._directions_of(chunk))
 
     def _part(self, whole: Tensor, value: Value, chunk: range) -> Tensor:
-        """A view of the entries that belong to ``chunk``. Their axis is split in two: the laps, and one lap."""
+        """A view of the entries that belong to ``chunk``. Their axis is split in two: the batch repeats, and one."""
         assert value.axis is not None
-        batch_repeats = whole.unflatten(value.axis + 1, (value.batch_repeats, -1))
-        lap = batch_repeats.shape[value.axis + 2]
-        return batch_repeats.narrow(value.axis + 2, chunk.start * lap // self._points, len(chunk) * lap // self._points)
+        split = whole.unflatten(value.axis + 1, (value.batch_repeats, -1))
+        length = split.shape[value.axis + 2]
+        return split.narrow(value.axis + 2, chunk.start * length // self._points, len(chunk) * length // self._points)
 
     def _run(
         self, schedule: list[_Scheduled], chunk: range, sources: list[Tensor], is_checked: bool = False

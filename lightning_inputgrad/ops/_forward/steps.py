@@ -192,7 +192,7 @@ class Where(Step):
 
     def backward(self, setting: Setting, gradient: Tensor, saved: Saved, wanted: Flags) -> Gradients:
         mask = saved.kept[0]
-        (_, first, second) = saved.shapes
+        _, first, second = saved.shapes
         of_first = torch.where(mask, gradient, 0).sum_to_size(first) if wanted[1] else None
         return None, of_first, torch.where(mask, 0, gradient).sum_to_size(second) if wanted[2] else None
 

@@ -150,7 +150,7 @@ def assembled(stages: Sequence[Sequence[Operation]], kept: Sequence[Block]) -> P
     kept_rows = workspace_rows = 0
     for block in kept:
         places[block] = (_KEPT, kept_rows)
-        kept_rows = kept_rows + block.size
+        kept_rows += block.size
     last_reader = {block: position for position, operation in enumerate(each_tile) for block in operation.reads}
     free: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for position, operation in enumerate([*before, *each_tile], -len(before)):
@@ -159,7 +159,7 @@ def assembled(stages: Sequence[Sequence[Operation]], kept: Sequence[Block]) -> P
                 places[block] = free[block.size].pop()
             else:
                 places[block] = (_WORKSPACE, workspace_rows)
-                workspace_rows = workspace_rows + block.size
+                workspace_rows += block.size
         for block in dict.fromkeys(operation.reads):
             if not block.lasts and last_reader[block] == position and places[block][0] == _WORKSPACE:
                 free[block.size].append(places[block])

@@ -59,7 +59,7 @@ def _binary(program: Program, step: steps.Step, a: Operand, b: Operand) -> Value
 
 
 def _comes_first(a: Operand, b: Operand) -> bool:
-    """Steps want the operand with derivatives on the left, and otherwise the one that they might overwrite."""
+    """Steps want the operand with derivatives on the left, and otherwise a ``Value``."""
     return isinstance(a, Value) and (a.degree > 0 or not isinstance(b, Value) or not b.degree)
 
 
@@ -140,7 +140,7 @@ def _matmul(program: Program, a: Value | Tensor, b: Value | Tensor) -> Value:
     if a.dtype != b.dtype:
         raise Unsupported("its factors differ in dtype")
     axes = {factor.axis for factor in (a, b) if isinstance(factor, Value)}
-    (axis, *others) = axes
+    axis, *others = axes
     is_pair = isinstance(a, Value) and isinstance(b, Value)
     is_batched = ndim == 3 and axis == 0
     if others or not (is_batched or (not is_pair and axis == ndim - (2 if isinstance(a, Value) else 1))):
