@@ -64,7 +64,8 @@ class BurgersPINN(pl.LightningModule):
             nn.init.xavier_normal_(layer.weight, gain=nn.init.calculate_gain("tanh"))
         self.optimizer_name = "Adam"
         self.residual_norm, self.error = ResidualNorm(), RelativeL2Error()
-        self.residual_map, self.solution = ResidualMap(keep=len(X) * len(T)), Parity()
+        self.residual_map = ResidualMap(keep=len(X) * len(T), names="xt")
+        self.solution = Parity()
 
     def forward(self, points: Tensor) -> Tensor:
         # This form meets the initial and boundary values whatever the net does.
